@@ -1,0 +1,120 @@
+"""The command line: finds the command, and turns every way of ending into findings and an exit code."""
+
+import importlib
+import io
+import itertools
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import click
+
+from doctor import __version__
+from doctor.cli import output
+from feed.failures import BadInput, Cancelled, Failure, from_os_error
+
+# Each command's module is imported only when it is asked for, so `check` pays for none of the others.
+_MODULES = {
+    "check": "check",
+    "run": "run",
+    "report": "report",
+    "explain": "explain",
+    "inspect": "inspect",
+    "select": "select",
+    "matrix": "matrix",
+    "setup": "install",
+    "serve": "serve",
+    "status": "manage",
+    "update": "manage",
+    "rollback": "manage",
+    "pin": "manage",
+    "remove": "manage",
+    "unit": "integrate",
+    "completion": "integrate",
+    "feed": "feeds",
+}
+
+# The documented JSON keys of a command are there when it fails, too.
+_EMPTY_RESULTS: dict[str, dict[str, object]] = {
+    "inspect": {"archs": [], "verdict": None},
+    "select": {"selected": None, "rejected": []},
+    "matrix": {"rows": []},
+    "setup": {"selected": None},
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"doctor.cli.{_MODULES[cmd_name]}"), cmd_name)
+        return command
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="engine-doctor")
+def doctor() -> None:
+    """Find why a GPU will not run a local LLM engine, and install one that is proven to work.
+
+    Exit codes: 0 fine, 1 a fault or failed work, 2 bad usage or unreadable input, 3 a trust failure.
+    """
+
+
+def main() -> NoReturn:
+    sys.exit(_run(sys.argv[1:], None))
+
+
+def setup() -> NoReturn:
+    sys.exit(_run(["setup", *sys.argv[1:]], "doctor"))
+
+
+def _run(arguments: list[str], program: str | None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    # Both signals unwind the stack, so that children are stopped and locks released.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return int(doctor.main(arguments, program, standalone_mode=False) or 0)
+    except click.exceptions.NoArgsIsHelpError as bare:
+        bare.show()
+        return BadInput.exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return Failure.exit_code
+    except (Exception, KeyboardInterrupt, Cancelled) as error:
+        failure = as_failure(error)
+    if "--json" in itertools.takewhile(lambda word: word != "--", arguments):
+        output.print_json(**_EMPTY_RESULTS.get(arguments[0], {}), findings=failure.findings)
+    output.print_findings(failure.findings, err=True)
+    return failure.exit_code
+
+
+def as_failure(error: BaseException) -> Failure:
+    """The finding that stands for any exception, so that no command ends in a traceback."""
+    match error:
+        case Failure():
+            return error
+        case click.ClickException():
+            context = getattr(error, "ctx", None)
+            command = context.command_path if context else "doctor"
+            return BadInput("input.usage", error.format_message(), f"See `{command} --help`.")
+        case KeyboardInterrupt() | Cancelled() | click.Abort():
+            return Failure("tool.cancelled", "Stopped before the work was done.", "Run it again to resume.")
+        case OSError():
+            return from_os_error(error)
+    import traceback
+
+    return Failure(
+        "tool.bug",
+        f"engine-doctor hit an error of its own: {type(error).__name__}: {error}",
+        "Please report it, with the command and these lines.",
+        [
+            f"{os.path.basename(frame.filename)}:{frame.lineno} in {frame.name}"
+            for frame in traceback.extract_tb(error.__traceback__)[-6:]
+        ],
+    )

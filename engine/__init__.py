@@ -1,0 +1,1 @@
+"""Getting an engine running: the install store, the driver child, models, adapters and serving."""

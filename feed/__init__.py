@@ -1,0 +1,1 @@
+"""What exists, and what fits. Nothing in this package touches a GPU."""

@@ -1,0 +1,38 @@
+"""The machine that a package must fit: this one, a saved one, or one described by flags."""
+
+from msgspec import Struct
+
+
+class Gpu(Struct, frozen=True, kw_only=True):
+    arch: str
+    """`sm_89` or `gfx1201`."""
+    name: str = ""
+    vram: int | None = None
+    vram_free: int | None = None
+    unified: bool = False
+    """It has no memory of its own, and shares the host's (Jetson, DGX Spark)."""
+
+
+class Target(Struct, frozen=True, kw_only=True):
+    """Sizes are bytes. None means unknown, and what is unknown rules nothing out."""
+
+    platform: str
+    """`linux`, `windows` or `macos`, a hyphen, then `x86_64` or `aarch64`."""
+    gpus: tuple[Gpu, ...] = ()
+    """The visible ones, in the order in which an engine numbers them."""
+    driver: str | None = None
+    """NVIDIA's driver version, such as `580.95.05`. It words advice; `cuda` decides."""
+    cuda: tuple[int, int] | None = None
+    """The newest CUDA version that the driver supports."""
+    jit: bool = True
+    """Whether the driver can compile PTX."""
+    glibc: str | None = None
+    """Such as `2.36`. A Linux without glibc (musl) has `0`."""
+    cpu_features: frozenset[str] | None = None
+    """As /proc/cpuinfo spells them."""
+    wsl: bool = False
+    ram: int | None = None
+    """What a process may use in all, after cgroup and WSL2 limits."""
+    ram_free: int | None = None
+    host_ram: int | None = None
+    """What the computer holds, where a cgroup or WSL2 grants less."""

@@ -1,0 +1,24 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.cli import Cli
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, GPU tests without a GPU")
+
+
+@pytest.fixture(autouse=True)
+def doctor_home(tmp_path, monkeypatch):
+    """Every test has its own DOCTOR_HOME, with a space and a non-ASCII letter in its name."""
+    home = tmp_path / "doctor hömé"
+    monkeypatch.setenv("DOCTOR_HOME", str(home))
+    return home
+
+
+@pytest.fixture
+def cli(tmp_path):
+    return Cli(tmp_path)
