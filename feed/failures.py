@@ -34,6 +34,10 @@ class BadInput(Failure):
     exit_code = 2
 
 
+class NewerFormat(BadInput):
+    """A later release wrote this file. It is not damaged, and must not be replaced."""
+
+
 class Untrusted(Failure):
     """A signature, hash, expiry or rollback check failed."""
 

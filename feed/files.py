@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from feed.failures import BadInput
+from feed.failures import BadInput, NewerFormat
 from feed.text import size
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ def decode_document(data: bytes, kind: type[T], what: str, origin: str, *, schem
         document = json.loads(data)
         found = msgspec.convert(document, _Versioned).schema
         if found > schema:
-            raise BadInput(
+            raise NewerFormat(
                 "input.unreadable",
                 f"{origin} is a {what} in format {found}; this release reads up to format {schema}.",
                 "Upgrade engine-doctor.",
