@@ -1,0 +1,91 @@
+"""What the driver children saw. These are part of the saved snapshot, so fields are only ever added."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Fault(Struct, frozen=True, kw_only=True):
+    stage: str
+    """`start`, `load`, `init`, `count`, `device`, `context`, `jit`, `native`, `image` or `peer`."""
+    kind: Literal["error", "wrong", "crash", "hang"]
+    call: str = ""
+    status: int | None = None
+    """The CUresult, or NVML's return code."""
+    detail: str = ""
+    """The signal of a crash, the length of a hang, or the words of the loader."""
+
+    @property
+    def fatal(self) -> bool:
+        return self.kind in ("crash", "hang")
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    """One GPU as CUDA numbers it, and how its tests went."""
+
+    index: int
+    name: str = ""
+    arch: str | None = None
+    uuid: str | None = None
+    pci: str | None = None
+    vram: int | None = None
+    vram_free: int | None = None
+    integrated: bool = False
+    compute_mode: int | None = None
+    passed: tuple[str, ...] = ()
+    """Of `jit`, `native` and `image`."""
+    faults: tuple[Fault, ...] = ()
+
+    def fault_in(self, stage: str) -> Fault | None:
+        return next((fault for fault in self.faults if fault.stage == stage), None)
+
+
+class PeerCopy(Struct, frozen=True, kw_only=True):
+    source: int
+    destination: int
+    direct: bool = False
+    fault: Fault | None = None
+
+
+class CudaProbe(Struct, frozen=True, kw_only=True):
+    fault: Fault | None = None
+    """What went wrong before there was a GPU to test."""
+    api_version: int | None = None
+    """1000 x major + 10 x minor."""
+    interface: str = ""
+    devices: tuple[Device, ...] = ()
+    peers: tuple[PeerCopy, ...] = ()
+    loaded: tuple[str, ...] = ()
+    """The GPU libraries that the children loaded, in order, by the path that the loader opened."""
+    output: tuple[str, ...] = ()
+    """The last lines that the driver printed."""
+
+
+class Card(Struct, frozen=True, kw_only=True):
+    """One GPU as NVML numbers it."""
+
+    index: int
+    status: int | None = None
+    """Why NVML counts it and yet cannot reach it."""
+    name: str = ""
+    arch: str | None = None
+    uuid: str | None = None
+    pci: str | None = None
+    vram: int | None = None
+    vram_free: int | None = None
+    compute_mode: int | None = None
+    mig: bool = False
+
+
+class NvmlProbe(Struct, frozen=True, kw_only=True):
+    fault: Fault | None = None
+    driver: str | None = None
+    cards: tuple[Card, ...] = ()
+    loaded: tuple[str, ...] = ()
+
+
+class Loads(Struct, frozen=True, kw_only=True):
+    """How a batch of fatbins loaded. After a crash or a hang, the rest of the batch was not tried."""
+
+    loaded: int
+    faults: tuple[Fault, ...] = ()

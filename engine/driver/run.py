@@ -1,0 +1,152 @@
+"""The parent's side of each driver job: starts children, and turns their reports into records."""
+
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Protocol
+
+import msgspec
+from msgspec.structs import replace
+
+from engine.driver.launcher import Launcher
+from engine.driver.process import Child, settle
+from engine.driver.records import Card, CudaProbe, Device, Fault, Loads, NvmlProbe, PeerCopy
+
+MOST_GPUS = 64
+
+# With these set, the driver ignores machine code, which only running some can show.
+FORCE_JIT = ("CUDA_FORCE_PTX_JIT", "CUDA_FORCE_JIT")
+
+
+class Fatbin(Protocol):
+    """A span of a file."""
+
+    @property
+    def path(self) -> str: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+
+
+def switched_on(env: Mapping[str, str], names: Sequence[str]) -> list[str]:
+    return [name for name in names if env.get(name, "").strip() not in ("", "0")]
+
+
+def probe_cuda(
+    env: Mapping[str, str], timeout: float, *, images: Sequence[Fatbin | None] = (), launcher: Launcher | None = None
+) -> CudaProbe:
+    """Run the kernel on every visible GPU, each in a child of its own, so that a crash belongs to one of them."""
+    deadline = time.monotonic() + timeout
+    forms = ["jit", "native"] if switched_on(env, FORCE_JIT) else ["jit"]
+    with ExitStack() as running:
+        first = running.enter_context(_test(env, timeout, launcher, 0, forms, images))
+        count = min(first.wait_for("count") or 0, MOST_GPUS)
+        left = deadline - time.monotonic()
+        others = [running.enter_context(_test(env, left, launcher, gpu, forms, images)) for gpu in range(1, count)]
+        children = [first, *others]
+        for child in children:
+            child.finish()
+    return CudaProbe(
+        fault=first.faults[0] if first.faults and count <= 0 else None,
+        api_version=first.value("api_version") or None,
+        interface=first.value("interface") or "",
+        devices=tuple(_device(gpu, children[gpu]) for gpu in range(count)),
+        loaded=tuple(dict.fromkeys(path for child in children for path in child.loaded)),
+        output=tuple(dict.fromkeys(line for child in children for line in child.output)),
+    )
+
+
+def with_machine_code(
+    probe: CudaProbe,
+    env: Mapping[str, str],
+    timeout: float,
+    *,
+    images: Sequence[Fatbin | None] = (),
+    launcher: Launcher | None = None,
+) -> CudaProbe:
+    """Where the JIT took its child down with it, find out in a new one whether machine code runs."""
+    broken = [device.index for device in probe.devices if (fault := device.fault_in("jit")) and fault.fatal]
+    devices = list(probe.devices)
+    with ExitStack() as running:
+        if broken:
+            settle(timeout / 4)
+        children = [running.enter_context(_test(env, timeout * 3 / 4, launcher, g, ["native"], images)) for g in broken]
+        for gpu, child in zip(broken, children, strict=True):
+            child.finish()
+            again = _device(gpu, child)
+            devices[gpu] = replace(devices[gpu], passed=again.passed, faults=devices[gpu].faults + again.faults)
+    return replace(probe, devices=tuple(devices))
+
+
+def with_peer_copies(
+    probe: CudaProbe, env: Mapping[str, str], timeout: float, *, launcher: Launcher | None = None
+) -> CudaProbe:
+    """Copy between neighbours in a ring of the GPUs that work, both ways."""
+    gpus = [device.index for device in probe.devices if device.passed]
+    if len(gpus) < 2:
+        return probe
+    ring = list(zip(gpus, gpus[1:] + gpus[:1], strict=True))
+    pairs = sorted({*ring, *((destination, source) for source, destination in ring)})
+    if any(device.compute_mode for device in probe.devices):
+        settle(timeout / 4)
+    with Child("peers", env, timeout * 3 / 4, launcher, pairs=pairs) as child:
+        child.finish()
+    copies: list[PeerCopy] = []
+    for event in child.events:
+        if "pair" in event:
+            copies.append(PeerCopy(**event["pair"]))
+        elif "fault" in event and copies:
+            copies[-1] = replace(copies[-1], fault=event["fault"])
+    if copies and child.faults and child.faults[-1].fatal:
+        copies[-1] = replace(copies[-1], fault=child.faults[-1])
+    return replace(probe, peers=tuple(copies))
+
+
+def start_nvml(env: Mapping[str, str], timeout: float, *, launcher: Launcher | None = None) -> Child:
+    """Start the NVML survey. Use the child as a context manager, and `read_nvml` inside it."""
+    return Child("survey", env, timeout, launcher)
+
+
+def read_nvml(child: Child) -> NvmlProbe:
+    child.finish()
+    return NvmlProbe(
+        fault=child.faults[0] if child.faults else None,
+        driver=child.value("driver") or None,
+        cards=msgspec.convert(child.values("card"), tuple[Card, ...]),
+        loaded=tuple(child.loaded),
+    )
+
+
+def load_images(env: Mapping[str, str], images: Sequence[Fatbin], *, gpu: int = 0, timeout: float) -> Loads:
+    """Load fatbins in one child with the JIT cache on, so that their PTX is compiled into `env`'s CUDA_CACHE_PATH."""
+    cached = {name: value for name, value in env.items() if name != "CUDA_CACHE_DISABLE"}
+    with Child("load", cached, timeout, gpu=gpu, images=[_span(image) for image in images]) as child:
+        child.finish()
+    return Loads(loaded=len(child.values("passed")), faults=tuple(child.faults))
+
+
+def _test(
+    env: Mapping[str, str],
+    timeout: float,
+    launcher: Launcher | None,
+    gpu: int,
+    forms: list[str],
+    images: Sequence[Fatbin | None],
+) -> Child:
+    image = images[gpu] if gpu < len(images) else None
+    # A warm cache would answer for a broken JIT library. This also keeps the probe out of ~/.nv.
+    uncached = {**env, "CUDA_CACHE_DISABLE": "1"}
+    return Child("test", uncached, timeout, launcher, gpu=gpu, forms=forms, image=image and _span(image))
+
+
+def _span(image: Fatbin) -> tuple[str, int, int]:
+    return str(image.path), image.offset, image.size
+
+
+def _device(gpu: int, child: Child) -> Device:
+    facts = {key: value for part in child.values("device") for key, value in part.items()}
+    faults = tuple(child.faults)
+    if not faults and not child.values("passed"):
+        faults = (Fault(stage="count", kind="error", detail="the GPU was no longer counted in a second process"),)
+    return Device(index=gpu, passed=tuple(child.values("passed")), faults=faults, **facts)
