@@ -1,0 +1,132 @@
+"""Gets a model onto the disk: verified, resumable, and shared with the hub cache."""
+
+import shutil
+from pathlib import Path
+
+from engine.models import cache, hub, local
+from engine.models.header import read_file_header
+from engine.models.model import HubFile, Model
+from engine.models.resolve import from_cache, refine
+from feed import download
+from feed.failures import Failure, Untrusted
+from feed.files import home
+from feed.progress import Progress, silent
+from feed.text import size
+
+_CONVERSION = 1
+"""Raised when the converter's output changes, so that an older GGUF is not reused."""
+
+
+def fetch(model: Model, progress: Progress = silent) -> Path:
+    """The GGUF, or its first shard. What is already in the cache needs no network."""
+    if model.path:
+        return Path(model.path)
+    if model.convert and _is_converted(model):
+        return _converted_path(model)
+    model = refine(model)
+    _require_space(model)
+    paths, done = {}, 0
+    for file in model.files:
+
+        def advance(count: int, _: int, before: int = done) -> None:
+            progress(before + count, model.size)
+
+        paths[file.name] = _fetch_file(model, file, advance)
+        done += file.size
+        progress(done, model.size)
+    if model.convert:
+        return _convert(model, paths, lambda *_: progress(done, model.size))
+    first = paths[model.files[0].name]
+    local.local_model(first)
+    return first
+
+
+def missing_bytes(model: Model) -> int:
+    """What is left to download. It asks nothing of the network, so for a catalog model it may be an estimate."""
+    if model.path or (model.convert and _is_converted(model)):
+        return 0
+    model = from_cache(model)
+    if not (model.repo and model.revision):
+        return model.size
+    return sum(_missing(model.repo, model.revision, file) for file in model.files)
+
+
+def needed_space(model: Model) -> dict[Path, int]:
+    """The bytes still to be written under each folder, which may not exist yet."""
+    space = {cache.root(): missing_bytes(model)}
+    if model.convert and not _is_converted(model):
+        space[home()] = space.get(home(), 0) + model.size
+    return {folder: count for folder, count in space.items() if count}
+
+
+def free_space(folder: Path) -> int:
+    return shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
+
+
+def _require_space(model: Model) -> None:
+    for folder, needed in needed_space(model).items():
+        if needed > (free := free_space(folder)):
+            raise Failure(
+                "memory.disk",
+                f"{model.title} needs {size(needed)} under {folder}, and {size(free)} is free.",
+                "Free some space, choose a smaller model, or point HF_HOME and DOCTOR_HOME at a larger disk.",
+            )
+
+
+def _missing(repo: str, revision: str, file: HubFile) -> int:
+    blob = cache.blob_path(repo, file)
+    for path in (cache.snapshot_path(repo, revision, file), blob):
+        if path.is_file() and path.stat().st_size == file.size:
+            return 0
+    return max(file.size - download.resumable_bytes(blob), 0)
+
+
+def _fetch_file(model: Model, file: HubFile, progress: Progress) -> Path:
+    assert model.repo and model.revision
+    snapshot, blob = cache.snapshot_path(model.repo, model.revision, file), cache.blob_path(model.repo, file)
+    # Before the lock, so that a cache which may only be read still serves.
+    if cache.is_intact(snapshot, file, progress):
+        return snapshot
+    with cache.locked(cache.lock_path(model.repo, file), progress):
+        if cache.is_intact(snapshot, file, progress):
+            return snapshot
+        sha256 = file.sha256
+        if not (sha256 and cache.is_intact(blob, file, progress)):
+            if hub.is_offline() and snapshot.exists():
+                raise Untrusted(
+                    "trust.hash",
+                    f"{snapshot} does not match its SHA-256.",
+                    "Unset HF_HUB_OFFLINE and run this again to replace it.",
+                )
+            # One byte first: a refusal then gets the hub's own reason, and what to do about it.
+            hub.read_range(model.repo, model.revision, file, 0, 1)
+            url = hub.file_url(model.repo, model.revision, file.name)
+            sha256 = download.download(
+                url, blob, size=file.size, sha256=file.sha256, progress=progress, headers=hub.credentials()
+            )
+        cache.link(blob, snapshot)
+        cache.record(snapshot, sha256)
+        cache.name_main(model.repo, model.revision)
+    return snapshot
+
+
+def _converted_path(model: Model) -> Path:
+    assert model.repo and model.revision
+    return home() / "models" / f"{model.revision[:12]}-{_CONVERSION}" / f"{model.repo.partition('/')[2]}-F16.gguf"
+
+
+def _is_converted(model: Model) -> bool:
+    try:
+        return bool(read_file_header(_converted_path(model)).tensors)
+    except Failure:
+        return False
+
+
+def _convert(model: Model, paths: dict[str, Path], progress: Progress) -> Path:
+    from engine.models import smollm
+
+    destination = _converted_path(model)
+    with cache.locked(destination.with_name(".lock"), progress):
+        if not _is_converted(model):
+            smollm.convert(paths, model.title, destination, progress)
+    return destination

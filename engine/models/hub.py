@@ -1,0 +1,169 @@
+"""Asks the Hugging Face hub, or the mirror in HF_ENDPOINT, what a repository holds.
+
+Requests carry the user's token and nothing else about them. They go through `feed.download`, because
+huggingface_hub starts a download again from its first byte after a kill.
+"""
+
+import os
+import re
+from typing import Annotated, TypeVar
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Meta, Struct
+
+from engine.models.header import Header, read_header
+from engine.models.model import HubFile
+from feed import download
+from feed.catalog import Sha256
+from feed.failures import Failure, Fix
+
+MAX_DOCUMENT_BYTES = 20_000_000
+MAX_PAGES = 20
+_NEXT_PAGE = re.compile(r'<[^>?]*(\?[^>]*)>;\s*rel="next"')
+_SAFE_NAME = re.compile(r'(?!/)(?!(.*/)?\.)[^\x00-\x1f\\:*?"<>|]{1,240}')
+"""Stays inside the snapshot's folder, on any platform."""
+_ELSEWHERE = "set HF_ENDPOINT to a mirror, or download the GGUF elsewhere and give its path to --model"
+
+T = TypeVar("T")
+_GitId = Annotated[str, Meta(pattern=r"^[0-9a-f]{40}\Z")]
+
+
+class _Revision(Struct):
+    sha: _GitId
+
+
+class _Lfs(Struct):
+    oid: str
+
+
+class _Entry(Struct):
+    type: str
+    path: str
+    oid: _GitId | None = None
+    size: Annotated[int, Meta(ge=0)] = 0
+    lfs: _Lfs | None = None
+
+
+def endpoint() -> str:
+    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").strip().rstrip("/")
+
+
+def is_offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def credentials() -> dict[str, str]:
+    from huggingface_hub import get_token
+
+    token = get_token()
+    if token and not re.fullmatch(r"[!-~]+", token):
+        raise Failure(
+            "model.access",
+            "The Hugging Face token holds spaces or other characters that no token has.",
+            "Set HF_TOKEN to the token alone, or run `hf auth login` again.",
+        )
+    return {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def file_url(repo: str, revision: str, name: str) -> str:
+    return f"{endpoint()}/{repo}/resolve/{revision}/{quote(name)}"
+
+
+def listing(repo: str) -> tuple[str, dict[str, HubFile]]:
+    """The newest revision, and its files by name."""
+    api = f"{endpoint()}/api/models/{repo}"
+    revision = _decode(_get(repo, f"{api}/revision/main", MAX_DOCUMENT_BYTES).body, _Revision, repo).sha
+    files, query = {}, "?recursive=true&expand=false"
+    for _ in range(MAX_PAGES):
+        reply = _get(repo, f"{api}/tree/{revision}{query}", MAX_DOCUMENT_BYTES)
+        for entry in _decode(reply.body, list[_Entry], repo):
+            if entry.type == "file" and _SAFE_NAME.fullmatch(entry.path):
+                files[entry.path] = _hub_file(entry)
+        # Only the link's query is followed: a mirror passes on links that name the hub itself.
+        if not (more := _NEXT_PAGE.search(reply.headers.get("link", ""))):
+            return revision, files
+        query = more[1]
+    raise Failure(
+        "model.access",
+        f"The file list of {repo} runs past {MAX_PAGES} pages, the limit.",
+        "Download the GGUF yourself, and give its path to --model.",
+    )
+
+
+def _hub_file(entry: _Entry) -> HubFile:
+    if entry.lfs is None:
+        return HubFile(entry.path, entry.size, blob=entry.oid)
+    try:
+        return HubFile(entry.path, entry.size, msgspec.convert(entry.lfs.oid, Sha256))
+    except msgspec.ValidationError:
+        # A gated repository lists its files, with stars for their hashes, to those who may not download them.
+        return HubFile(entry.path, entry.size)
+
+
+def remote_header(repo: str, revision: str, file: HubFile) -> Header:
+    def read(offset: int, length: int) -> bytes:
+        return read_range(repo, revision, file, offset, length)
+
+    return read_header(read, file.size, f"{repo}/{file.name}")
+
+
+def read_range(repo: str, revision: str, file: HubFile, offset: int, length: int) -> bytes:
+    reply = _get(repo, file_url(repo, revision, file.name), length, Range=f"bytes={offset}-{offset + length - 1}")
+    if len(reply.body) != length or (reply.status != 206 and length != file.size):
+        raise _strange(repo, f"asked for {length} bytes of {file.name}, it sent {len(reply.body)}")
+    return reply.body
+
+
+def require_online(what: str) -> None:
+    if is_offline():
+        raise Failure(
+            "model.access",
+            f"{what} is not in the model cache, and HF_HUB_OFFLINE forbids a download.",
+            "Unset HF_HUB_OFFLINE, point HF_HOME at the cache that has it, or give a GGUF's path to --model.",
+        )
+
+
+def _get(repo: str, url: str, limit: int, **headers: str) -> download.Reply:
+    require_online(repo)
+    token = credentials()
+    reply = download.get(url, limit=limit, headers=token | headers)
+    if reply.status >= 300:
+        raise _refusal(repo, reply, bool(token))
+    return reply
+
+
+def _decode(body: bytes, kind: type[T], repo: str) -> T:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise _strange(repo, f"{error}; it starts with {body[:60]!r}") from error
+
+
+def _strange(repo: str, evidence: str) -> Failure:
+    return Failure(
+        "network.failed",
+        f"The answer about {repo} is not one that the hub would give.",
+        "Check HF_ENDPOINT, and whether a proxy or a login page is in the way.",
+        [evidence],
+    )
+
+
+def _refusal(repo: str, reply: download.Reply, has_token: bool) -> Failure:
+    code, message = reply.headers.get("x-error-code", ""), reply.headers.get("x-error-message", "")
+    evidence = [" ".join(filter(None, [f"HTTP {reply.status}", code, message[:300]]))]
+    if code == "GatedRepo":
+        step = "use a token of that account that may read gated repositories" if has_token else "log in or set HF_TOKEN"
+        fix = Fix(f"Accept its terms at https://huggingface.co/{repo}, then {step}.", ("hf auth login",))
+        return Failure("model.access", f"{repo} is gated: its publisher must grant you access.", fix, evidence)
+    if reply.status == 401 and has_token:
+        fix = Fix("Check the repository's name. Then renew the token, or unset HF_TOKEN.", ("hf auth login",))
+        return Failure("model.access", f"The hub did not accept your token for {repo}.", fix, evidence)
+    if reply.status in (401, 404):
+        # To an anonymous caller, the hub answers 401 for a repository that does not exist.
+        advice = f"Check the name. If it is private, set HF_TOKEN; otherwise {_ELSEWHERE}."
+        return Failure("model.access", f"The hub has no {repo}, or it is private.", advice, evidence)
+    if reply.status in (403, 451):
+        advice = f"If it is gated, accept its terms and set HF_TOKEN. If this network blocks it, {_ELSEWHERE}."
+        return Failure("model.access", f"Access to {repo} was refused.", advice, evidence)
+    return Failure("network.failed", f"The hub failed to answer about {repo}.", "Try again later.", evidence)

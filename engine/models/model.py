@@ -1,0 +1,84 @@
+"""What is known of a model before it is loaded. Sizes are bytes."""
+
+from msgspec import Struct
+
+
+class Block(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What one layer needs, wherever it is placed."""
+
+    weights: int
+    experts: int = 0
+    """The part of `weights` that is routed experts, which an engine can keep on the CPU."""
+    kv_per_token: int = 0
+    window: int = 0
+    """How many recent tokens it attends to; 0 means all."""
+    state: int = 0
+    """What a recurrent layer keeps, whatever the context."""
+
+
+class Shape(Struct, frozen=True, kw_only=True):
+    architecture: str
+    """GGUF's `general.architecture`."""
+    trained_context: int
+    embedding: int
+    feed_forward: int
+    """The values that one token produces in the widest feed-forward step."""
+    vocabulary: int
+    attention: str
+    """For people: `GQA`, `MLA`, and so on."""
+    blocks: tuple[Block, ...]
+    input_weights: int
+    """The token embeddings, which stay on the CPU."""
+    output_weights: int
+    tied: bool = False
+    """The embeddings are also the output matrix: a GPU needs a copy of them, which `output_weights` leaves out."""
+    expert_count: int = 0
+    experts_used: int = 0
+    latent_per_token: int = 0
+    """With MLA, older llama.cpp builds keep this much more for each token and layer."""
+
+    @property
+    def layers(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def weights(self) -> int:
+        return self.input_weights + self.output_weights + sum(block.weights for block in self.blocks)
+
+
+class HubFile(Struct, frozen=True, omit_defaults=True):
+    name: str
+    """Its path in the repository."""
+    size: int
+    sha256: str | None = None
+    blob: str | None = None
+    """Git's id of a file too small for LFS, under which the hub cache keeps it."""
+
+
+class Model(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A local model has a `path`. One on the hub has a `repo`, and `files` once its revision is settled."""
+
+    id: str
+    """What `--model` takes to mean this model."""
+    title: str
+    family: str | None
+    size: int
+    """To download; for a local model, on disk."""
+    shape: Shape
+    estimated: bool = False
+    """`size` and `shape` come from the catalog, and not yet from the files."""
+    shards: int = 1
+    path: str | None = None
+    repo: str | None = None
+    quant: str | None = None
+    """Picks the GGUF in the repository: a quantisation, or a file's name."""
+    revision: str | None = None
+    files: tuple[HubFile, ...] = ()
+    convert: bool = False
+    """`files` are safetensors weights and their tokenizer, to be written as GGUF."""
+    engines: tuple[str, ...] = ()
+    """The only engines that can load it. Empty means any that knows its architecture."""
+
+    @property
+    def sharded(self) -> bool:
+        return self.shards > 1

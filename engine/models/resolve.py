@@ -1,0 +1,161 @@
+"""From what the user typed to a model, and from a catalog's estimate to the real files. Only headers are read."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import unquote
+
+from msgspec.structs import replace
+
+from engine.models import cache, local, names
+from engine.models.choose import Choice, choices, family_named, recommend
+from engine.models.families import FAMILIES
+from engine.models.header import Header
+from engine.models.model import HubFile, Model
+from feed.failures import BadInput, Failure
+
+__all__ = ["Choice", "choices", "from_cache", "recommend", "refine", "resolve"]
+
+USUAL_QUANT = "Q4_K_M"
+_HUB_SPEC = re.compile(
+    r"(?P<host>(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/|hf://)?"
+    r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})"
+    r"(?::(?P<quant>[^:]+)|/(?:blob|resolve)/main/(?P<file>[^?#]+)(?:[?#].*)?|/tree/main/?|/)?",
+    re.ASCII,
+)
+_FORMS = "--model takes a catalog id, owner/repo:quant, a GGUF file, or its folder."
+
+
+def resolve(spec: str, family: str | None) -> Model:
+    """Only an `owner/repo:quant` that is in neither the catalog nor the cache asks the hub."""
+    if family is not None:
+        family_named(family)
+    typed = spec if os.path.lexists(spec) else spec.strip().strip("\"'")
+    path = Path(os.path.expanduser(typed))
+    listed = _from_catalog(typed)
+    if typed and os.path.lexists(path) and not (listed and path.is_dir() and not local.gguf_names(path)):
+        return local.local_model(path, family)
+    if listed:
+        return from_cache(listed)
+    match = _HUB_SPEC.fullmatch(typed)
+    # A mistyped path is not sent to the hub.
+    if match and (match["host"] or match["quant"] or not (names.is_gguf(typed) or path.parent.is_dir())):
+        return _from_hub(match["repo"], unquote(match["file"]) if match["file"] else match["quant"], family)
+    if typed.startswith(("http://", "https://")):
+        raise BadInput("input.usage", f"{typed} is not a model on the main branch of a hub repository.", _FORMS)
+    if names.is_gguf(typed) or "/" in typed or "\\" in typed:
+        raise BadInput("input.unreadable", f"{typed} does not exist.", f"Check the path. {_FORMS}")
+    known = [model.id for name in ([family] if family else FAMILIES) for model in FAMILIES[name].models]
+    near = [id for id in known if typed.lower().partition(":")[0] in id]
+    raise BadInput("input.usage", f"The catalog has no model called {typed!r}.", _FORMS, near or known)
+
+
+def refine(model: Model) -> Model:
+    """The model with its real files, hashes and shape at one revision: from the cache, else by range requests."""
+    model = from_cache(model)
+    if model.path or model.files:
+        return model
+    assert model.repo
+    revision, files, headers = _look_up(model.repo, model.quant)
+    return _settled(model, revision, files, headers)
+
+
+def from_cache(model: Model) -> Model:
+    """`refine`, as far as it goes with no network."""
+    if model.path or model.files or not (model.repo and model.quant):
+        return model
+    cached = _cached(model.repo, model.quant)
+    return _settled(model, *cached) if cached else model
+
+
+def _from_catalog(spec: str) -> Model | None:
+    """By id or by repository. Without a quantisation, the usual one, or else the smallest."""
+    name, _, quant = spec.lower().partition(":")
+    listed = [
+        model
+        for family in FAMILIES.values()
+        for model in family.models
+        if name in (model.id.partition(":")[0], str(model.repo).lower())
+    ]
+    picked = [model for model in listed if model.id.partition(":")[2] == (quant or USUAL_QUANT.lower())]
+    if listed and quant and not picked and "/" not in name:
+        raise BadInput(
+            "input.usage",
+            f"The catalog has no {quant.upper()} of {name}.",
+            f"Choose one of these, or ask the hub with --model {listed[0].repo}:{quant.upper()}.",
+            [model.id for model in listed],
+        )
+    return next(iter(picked if quant else picked or listed), None)
+
+
+def _from_hub(repo: str, quant: str | None, family: str | None) -> Model:
+    revision, files, headers = _cached(repo, quant or USUAL_QUANT) or _look_up(repo, quant)
+    title = names.stem(files[0].name)
+    shape = local.joined_shape(headers, f"{repo}/{files[0].name}")
+    quant = quant or files[0].name
+    model = Model(id=f"{repo}:{quant}", title=title, family=family, size=0, shape=shape, repo=repo, quant=quant)
+    return _settled(model, revision, files, headers)
+
+
+_Found = tuple[str, tuple[HubFile, ...], list[Header]]
+
+
+def _settled(model: Model, revision: str, files: tuple[HubFile, ...], headers: list[Header]) -> Model:
+    shape = local.joined_shape(headers, f"{model.repo}/{files[0].name}")
+    size = sum(file.size for file in files)
+    return replace(model, size=size, shape=shape, estimated=False, shards=len(files), revision=revision, files=files)
+
+
+def _cached(repo: str, quant: str) -> _Found | None:
+    if not (found := cache.find(repo, quant)):
+        return None
+    revision, files = found
+    try:
+        headers = local.read_shards(cache.snapshot_path(repo, revision, files[0]))
+        local.joined_shape(headers, repo)
+    except Failure:
+        # A damaged copy is as good as none: the hub's hashes will have it replaced.
+        return None
+    return revision, files, headers
+
+
+def _look_up(repo: str, quant: str | None) -> _Found:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from engine.models import hub
+
+    revision, listing = hub.listing(repo)
+    files = _pick(repo, quant, listing)
+    first = hub.remote_header(repo, revision, files[0])
+    with ThreadPoolExecutor(4) as pool:
+        others = list(pool.map(lambda file: hub.remote_header(repo, revision, file), files[1:]))
+    return revision, files, [first, *others]
+
+
+def _pick(repo: str, quant: str | None, listing: Mapping[str, HubFile]) -> tuple[HubFile, ...]:
+    models = names.first_shards(listing)
+    if not models:
+        raise Failure(
+            "model.unsupported",
+            f"{repo} holds no GGUF model.",
+            "Look for a GGUF conversion of it: such a repository's name usually ends in -GGUF.",
+        )
+    picked = models if quant is None and len(models) == 1 else names.matching(listing, quant or USUAL_QUANT)
+    if len(picked) != 1:
+        options = picked or models
+        quants = [names.quant_of(name) for name in models]
+        spelled = [
+            found if (found := names.quant_of(name)) and quants.count(found) == 1 else name for name in options[:60]
+        ]
+        problem = f"{len(picked)} models that match" if picked else "no"
+        raise BadInput(
+            "input.usage",
+            f"{repo} has {problem} {quant or USUAL_QUANT}.",
+            "Give one of these to --model.",
+            [f"{repo}:{option}" for option in spelled],
+        )
+    shards = names.shard_names(picked[0])
+    if missing := [name for name in shards if name not in listing]:
+        raise local.missing_shards(f"{repo}/{names.stem(picked[0])}", missing, len(shards))
+    return tuple(listing[name] for name in shards)
