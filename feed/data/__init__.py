@@ -1,0 +1,1 @@
+"""What is known about GPUs, drivers and engines, as tables."""

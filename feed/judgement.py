@@ -1,0 +1,64 @@
+"""One build against one whole machine: the host first, then each GPU."""
+
+import re
+
+from msgspec import Struct
+
+from feed.arch import Fit, Verdict, fit, worst
+from feed.catalog import Needs
+from feed.findings import FindingId
+from feed.target import Gpu, Target
+
+_BACKENDS = {"cuda": "a CUDA build needs an NVIDIA GPU", "hip": "a HIP build needs an AMD GPU"}
+
+
+class Judgement(Struct, frozen=True):
+    verdict: Verdict
+    """The worst among the GPUs."""
+    fits: tuple[Fit, ...]
+    """One for each GPU of the target."""
+    reason: str
+    cause: FindingId | None = None
+
+
+def gpu_label(gpu: Gpu) -> str:
+    return f"{gpu.name} ({gpu.arch})" if gpu.name else gpu.arch
+
+
+def judge(needs: Needs, target: Target) -> Judgement:
+    if obstacle := host_obstacle(needs, target):
+        return Judgement("none", (obstacle,) * len(target.gpus), obstacle.reason, obstacle.cause)
+    if not target.gpus:
+        return _without_listed_gpu(needs, target)
+    fits = tuple(fit(needs, gpu, target) for gpu in target.gpus)
+    verdict = worst(each.verdict for each in fits)
+    deciding = [each for each in fits if each.verdict == verdict]
+    return Judgement(verdict, fits, "; ".join(dict.fromkeys(each.reason for each in deciding)), deciding[0].cause)
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"[0-9]{1,9}", version)]
+
+
+def host_obstacle(needs: Needs, target: Target) -> Fit | None:
+    """What keeps the build from starting at all, whatever the GPU."""
+    if needs.platform != target.platform:
+        return Fit("none", None, f"built for {needs.platform}, not {target.platform}", "package.none")
+    if needs.glibc and target.glibc and _numbers(needs.glibc) > _numbers(target.glibc):
+        found = "another C library (musl)" if target.glibc == "0" else target.glibc
+        return Fit("none", None, f"needs glibc {needs.glibc}, found {found}", "loader.glibc")
+    if target.cpu_features is not None:
+        # /proc/cpuinfo calls SSE3 "pni".
+        present = target.cpu_features | {"sse3"} if "pni" in target.cpu_features else target.cpu_features
+        if missing := [feature for feature in needs.cpu_features if feature not in present]:
+            return Fit("none", None, f"needs a CPU with {', '.join(missing)}", "cpu.illegal-instruction")
+    return None
+
+
+def _without_listed_gpu(needs: Needs, target: Target) -> Judgement:
+    if needs.backend in _BACKENDS:
+        return Judgement("none", (), f"{_BACKENDS[needs.backend]}, and there is none to use", "gpu.none")
+    # No probe lists Apple's GPU, but every Apple silicon Mac has one.
+    if needs.backend == "metal" and target.platform == "macos-aarch64":
+        return Judgement("native", (), "Metal runs on the GPU of every Apple silicon Mac")
+    return Judgement("cpu", (), "runs on the CPU")

@@ -1,0 +1,71 @@
+"""Finds the product in a GPU's name, as a driver, a shop or a person writes it."""
+
+import functools
+import re
+
+from feed.data.gpus import ARCHS, SERIES
+
+Words = tuple[str, ...]
+
+MEMORY = r"(?<![A-Z0-9.])([0-9]{1,3}) ?(?:GI?B|G)(?![A-Z0-9])"
+"""A memory size in upper-case text, such as the end of `A100-SXM4-80GB`."""
+
+FOREIGN = frozenset({"APPLE", "INTEL", "ARC"})
+"""Makers whose product names would otherwise pass for NVIDIA's: Apple M4, Arc Pro A40."""
+
+
+def words(name: str) -> Words:
+    """Runs of letters and of digits, so that `RTX4090`, `rtx-4090` and `RTX(TM) 4090` are one name."""
+    return tuple(re.findall(r"[A-Z]+|[0-9]+", re.sub(rf"\((?:R|TM)\)|{MEMORY}", " ", name.upper())))
+
+
+@functools.cache
+def _products() -> dict[Words, dict[str, str]]:
+    """Each listed name's words, then its label and architecture: two of those if it was sold as two chips."""
+    table: dict[Words, dict[str, str]] = {}
+    for arch, row in ARCHS.items():
+        for entry in filter(None, row.products.split(",")):
+            series, _, models = entry.strip().rpartition(" ")
+            for model in models.split("/"):
+                name = f"{series} {model}".strip()
+                table.setdefault(words(name), {})[f"{name} ({arch})"] = arch
+    return table
+
+
+def _within(typed: Words) -> dict[str, str]:
+    """The listed names inside `typed`. One inside a longer one does not count: a GTX 960M is no GTX 960."""
+    spans = [
+        (start, end)
+        for start in range(len(typed))
+        for end in range(start + 1, min(start + 5, len(typed)) + 1)
+        if typed[start:end] in _products()
+    ]
+    found: dict[str, str] = {}
+    for start, end in spans:
+        if not any(a <= start and end <= b and (a, b) != (start, end) for a, b in spans):
+            found |= _products()[typed[start:end]]
+    return found
+
+
+def products_named(name: str) -> dict[str, str]:
+    """Every product that `name` may mean, as label and architecture."""
+    typed = words(name)
+    if not typed or FOREIGN.intersection(typed):
+        return {}
+    if found := _within(typed):
+        return found
+    model = tuple(word for word in typed if word not in {"NVIDIA", "AMD", "GEFORCE", "RADEON", "RTX", "GTX"})
+    if not model:
+        return {}
+    # A series that was left out may be any, but one that was typed is kept: there is no RTX 1080.
+    for series in [word for word in typed if word in {"RTX", "GTX"}] or SERIES:
+        found |= _within((series, *model))
+    if found:
+        return found
+    # Too little was typed to settle it, as in "RTX 5000" or "TITAN X": every product with those words is meant.
+    if len(typed) > 1 or typed[0].isalpha() or len(typed[0]) > 3:
+        wanted = set(typed) - {"NVIDIA", "AMD", "GEFORCE"}
+        for listed, labels in _products().items():
+            if wanted <= set(listed):
+                found |= labels
+    return found
