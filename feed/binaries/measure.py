@@ -1,0 +1,218 @@
+"""What a binary, folder or archive holds and needs."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from feed.binaries import names
+from feed.binaries.contents import Contents, Found, read_folder
+from feed.binaries.linkage import Linkage, follow
+from feed.binaries.parts import Component, common_archs, components, in_order, loadable_archs
+from feed.binaries.records import ANY_PLATFORM, Version
+from feed.catalog import Backend, Needs
+from feed.failures import BadInput
+
+FORMATS = "an ELF, PE or Mach-O binary, a static library, a cubin, fatbin or PTX file, a folder, or an archive"
+_PLUG_IN = re.compile(r"(?:lib)?ggml-[\w.-]+\.(?:so|dll)")
+
+
+class EmptyClaim(Struct, frozen=True):
+    """A sign that the package is meant for a GPU, for which it holds no kernel."""
+
+    backend: Literal["cuda", "hip"]
+    evidence: str
+
+
+class Measurement(Struct, frozen=True, kw_only=True):
+    needs: Needs
+    """Of the engine's own code. `archs` has only what the whole of it serves."""
+    format: str = ""
+    components: tuple[Component, ...] = ()
+    linkage: Linkage = Linkage()
+    empty_claim: EmptyClaim | None = None
+    other_backends: tuple[str, ...] = ()
+    """Back ends whose code is compiled on the user's machine, so that no file tells which cards they serve."""
+    vendor_libraries: tuple[str, ...] = ()
+    cpu_variants: tuple[str, ...] = ()
+    skipped: tuple[str, ...] = ()
+    """Why some files were left out."""
+
+    @property
+    def missing_libraries(self) -> tuple[str, ...]:
+        """What the package does not hold, and the machine must: not counting glibc, Windows or the GPU driver."""
+        return tuple(library.name for library in self.linkage.outside if not library.bundled_at)
+
+
+def measure(path: Path, *, name: str | None = None) -> Measurement:
+    """`name` is what the package is called, for a file that is stored under another name or already unpacked."""
+    if os.path.isdir(path):
+        return _measure(read_folder(path), None, "folder", str(path), name or "")
+    if contents := _read_alone(path):
+        first = contents.binaries[0]
+        return _measure(contents, first, first.binary.format, str(path), name or "")
+    import tempfile
+
+    from feed import archives
+
+    if not archives.is_archive(path):
+        what = "is empty" if path.stat().st_size == 0 else "is of no format that holds GPU code"
+        raise BadInput("input.unreadable", f"{path} {what}.", f"Name {FORMATS} (tar, zip, wheel or conda).")
+    with tempfile.TemporaryDirectory(prefix="engine-doctor-") as scratch:
+        archives.unpack(path, Path(scratch))
+        return _measure(
+            read_folder(Path(scratch), follow_links_out=False), None, "archive", str(path), name or path.name
+        )
+
+
+def own_binaries(contents: Contents, first: Found | None = None) -> list[Found]:
+    """The binaries that speak for the package: not its vendors' libraries, unless it has nothing else."""
+    own = [found for found in contents.binaries if found is first or not names.is_vendor(found.name)]
+    if not any(found.binary.role != "object" for found in own) and len(own) < len(contents.binaries) and not first:
+        contents.deepen()
+        own = contents.binaries
+    platform = _main_platform([first] if first else own)
+    own = [found for found in own if found.binary.platform in (platform, ANY_PLATFORM)]
+    # A build tree also holds the objects and cubins that went into its programs.
+    for roles in (("program", "library"), ("object",)):
+        if any(found.binary.modules for found in own if found.binary.role in roles):
+            return [found for found in own if found.binary.role in (*roles, "program", "library")]
+    return own
+
+
+def _read_alone(path: Path) -> Contents | None:
+    if not os.path.isfile(path):
+        what = "is not a regular file" if os.path.exists(path) else "does not exist"
+        raise BadInput("input.unreadable", f"{path} {what}.", f"Check the path. It can name {FORMATS}.")
+    file = Path(os.path.realpath(path))
+    contents = Contents(file.parent, confined=False)
+    first = contents.add(file, deep=True)
+    if contents.damaged:
+        raise contents.damaged[0][1]
+    if first is None:
+        return None
+    if first.binary.role == "program" and names.is_engine(first.name):
+        # llama.cpp and ollama open their back ends as they start, so no header names them.
+        ollama = [file.parent / "lib/ollama", file.parent.parent / "lib/ollama"] if "ollama" in first.name else []
+        for plug_in in sorted([*file.parent.glob("*ggml-*"), *(each for it in ollama for each in it.rglob("*ggml-*"))]):
+            if _PLUG_IN.fullmatch(plug_in.name) and contents.add(plug_in):
+                contents.by_name.setdefault(plug_in.name.lower(), plug_in)
+        for library in (each for folder in ollama for each in folder.rglob("*.so.*")):
+            contents.by_name.setdefault(library.name.lower(), library)
+    follow(contents, contents.binaries[:])
+    return contents
+
+
+def _measure(contents: Contents, first: Found | None, format: str, shown: str, label: str) -> Measurement:
+    own = own_binaries(contents, first)
+    found_components = components(own)
+    for name, failure in contents.damaged:
+        # A stray broken file in a large environment is only noted, but never one that may be the engine.
+        if names.is_engine(name) or names.backend_in(names.file_name(name)) or not found_components:
+            raise failure
+    if not own:
+        raise BadInput("input.unreadable", f"{shown} holds no program, library or GPU code.", f"Name {FORMATS}.")
+    roots = [found for found in own if found is first or found.binary.modules or names.is_engine(found.name)]
+    linkage, loaded = follow(contents, roots or own)
+    platform = _main_platform(own)
+    backend, other_backends = _backends(found_components, loaded)
+    variants = [found for found in loaded if names.file_name(found.name).removeprefix("lib").startswith("ggml-cpu-")]
+    required = [component for component in found_components if component.required]
+    archs = in_order(
+        arch for kind in ("cuda", "hip") for arch in common_archs([each for each in required if each.backend == kind])
+    )
+    cuda = [component for component in required if component.backend == "cuda"]
+    needs = Needs(
+        platform=platform,
+        backend=backend,
+        archs=archs,
+        ptx_isa={arch: isa for arch in archs if (isa := _ptx_isa(cuda, arch))},
+        min_cuda=_min_cuda(cuda),
+        glibc=linkage.glibc,
+        cpu_features=_cpu_features(loaded, variants),
+        model_archs=_model_archs(loaded),
+    )
+    foreign = sorted({found.binary.platform for found in contents.binaries} - {platform, ANY_PLATFORM})
+    return Measurement(
+        needs=needs,
+        format=format,
+        components=found_components,
+        linkage=linkage,
+        empty_claim=None if found_components else _empty_claim(roots or own, label),
+        other_backends=other_backends,
+        vendor_libraries=tuple(found.name for found in loaded if names.is_vendor(found.name) and found not in own),
+        cpu_variants=tuple(sorted(found.name for found in variants)),
+        skipped=(
+            *(failure.finding.summary for _, failure in contents.damaged),
+            *(f"It also holds binaries for {other}." for other in foreign),
+        ),
+    )
+
+
+def _main_platform(binaries: Sequence[Found]) -> str:
+    """That of the engine: Python environments, for one, also hold launchers for other systems."""
+    weights: dict[str, list[int]] = {}
+    for found in binaries:
+        if found.binary.platform != ANY_PLATFORM:
+            weight = weights.setdefault(found.binary.platform, [0, 0, 0])
+            weight[0] += sum(module.size for module in found.binary.modules)
+            weight[1] += names.is_engine(found.name)
+            weight[2] += found.file.stat().st_size
+    return max(weights, key=weights.__getitem__, default=ANY_PLATFORM)
+
+
+def _backends(found_components: Sequence[Component], loaded: Sequence[Found]) -> tuple[Backend, tuple[str, ...]]:
+    needed = " ".join(name.lower() for found in loaded for name in found.binary.links.needed)
+    signs = {"vulkan": ("libvulkan.", "vulkan-1.dll"), "metal": ("/metal.framework/",), "sycl": ("libsycl.", "sycl8.")}
+    others = tuple(backend for backend, libraries in signs.items() if any(name in needed for name in libraries))
+    if found_components:
+        return found_components[0].backend, others
+    if "metal" in others:
+        return "metal", tuple(other for other in others if other != "metal")
+    # Beside a CPU back end, Vulkan is an extra: the build runs without any GPU, and that is all that can be proven.
+    if "vulkan" in others and not any(each.binary.role == "program" or "ggml-cpu" in each.name for each in loaded):
+        return "vulkan", tuple(other for other in others if other != "vulkan")
+    return "cpu", others
+
+
+def _ptx_isa(required: Sequence[Component], arch: str) -> Version | None:
+    """The oldest among a component's builds, and the newest among components. The same goes for the driver floor."""
+    choices = ([part.ptx_isa[arch] for part in each.builds if arch in part.ptx_isa] for each in required)
+    return max((min(choice) for choice in choices if choice), default=None)
+
+
+def _min_cuda(required: Sequence[Component]) -> Version | None:
+    floor = max((min(part.min_cuda or (0, 0) for part in each.builds) for each in required), default=(0, 0))
+    return floor if floor != (0, 0) else None
+
+
+def _cpu_features(loaded: Sequence[Found], variants: Sequence[Found]) -> tuple[str, ...]:
+    """ggml picks the best variant that the CPU can run, so only what all of them use is needed."""
+    always = {feature for found in loaded if found not in variants for feature in found.binary.cpu_features}
+    if variants:
+        always |= frozenset.intersection(*(found.binary.cpu_features for found in variants))
+    return tuple(sorted(always))
+
+
+def _model_archs(loaded: Sequence[Found]) -> tuple[str, ...] | None:
+    # ollama runs further architectures in Go, which llama.cpp's table inside it does not list.
+    if any(names.stem(found.name) == "ollama" for found in loaded):
+        return None
+    return tuple(sorted({arch for found in loaded for arch in found.binary.model_archs or ()})) or None
+
+
+def _empty_claim(binaries: Sequence[Found], label: str) -> EmptyClaim | None:
+    for found in binaries:
+        if modules := found.binary.modules:
+            archs = " ".join(in_order(arch for module in modules for arch in loadable_archs(module))) or "LTO or SPIR-V"
+            return EmptyClaim(modules[0].backend, f"{found.name} has modules ({archs}), but none with a kernel to load")
+        for library in found.binary.links.needed:
+            if backend := names.backend_in(names.file_name(library)):
+                return EmptyClaim(backend, f"{found.name} links {library}")
+        if "ggml" in found.file.name and (backend := names.backend_in(found.file.name)):
+            return EmptyClaim(backend, f"it holds {found.name}")
+    backend = names.backend_in(label)
+    return EmptyClaim(backend, f"it is named {label}") if backend else None

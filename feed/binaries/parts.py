@@ -1,0 +1,199 @@
+"""Turns the modules of a package's binaries into the GPUs that it can be said to serve.
+
+A union over modules claims too much: a link stub, or one optional kernel, would stand for the whole library.
+An intersection claims too little: libraries hold extra modules for some cards. So stubs are set aside, and an arch
+counts when a card of that arch can run at least half as many modules as the best-served card can.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from feed.binaries import names
+from feed.binaries.contents import Found
+from feed.binaries.records import Module, Version
+
+ZSTD_FLOOR = (12, 4)
+"""The first driver that unpacks what `nvcc -compress-mode` writes."""
+ADD_ON_SHARE = 0.1
+"""A library that nothing links, with less device code than this share of the largest, is loaded only on demand."""
+_LOADABLE = ("sm_", "compute_", "gfx")
+
+
+class Group(Struct, frozen=True):
+    """The modules of one binary that were built for the same archs."""
+
+    archs: tuple[str, ...]
+    modules: int
+
+
+class Part(Struct, frozen=True, kw_only=True):
+    """One binary's device code for one back end."""
+
+    path: str
+    backend: Literal["cuda", "hip"]
+    archs: tuple[str, ...]
+    sparse_archs: tuple[str, ...] = ()
+    """Found in too few of its modules to count."""
+    stub_archs: tuple[str, ...] = ()
+    """Found only in modules without a kernel."""
+    targets: tuple[str, ...] = ()
+    """As the file spells them, with HIP features and with what no driver loads, such as LTO."""
+    ptx_isa: dict[str, Version] = {}
+    runtime: int | None = None
+    """The major version of the CUDA runtime."""
+    packing: tuple[str, ...] = ()
+    groups: tuple[Group, ...] = ()
+    stubs: int = 0
+    size: int = 0
+    dispatches: bool = False
+    """A vendor's library, which is known to keep separate modules for each card and to choose among them."""
+
+    @property
+    def min_cuda(self) -> Version | None:
+        floors = [(self.runtime, 0)] if self.runtime else []
+        if self.backend == "cuda" and "zstd" in self.packing:
+            floors.append(ZSTD_FLOOR)
+        return max(floors, default=None)
+
+    @property
+    def modules(self) -> int:
+        return sum(group.modules for group in self.groups)
+
+
+class Component(Struct, frozen=True, kw_only=True):
+    """One library, in one or several builds of which the engine loads the one that fits."""
+
+    builds: tuple[Part, ...]
+    required: bool = True
+
+    @property
+    def backend(self) -> Literal["cuda", "hip"]:
+        return self.builds[0].backend
+
+    @property
+    def archs(self) -> frozenset[str]:
+        return frozenset(arch for part in self.builds for arch in part.archs)
+
+
+def components(binaries: Sequence[Found]) -> tuple[Component, ...]:
+    """The binaries that hold kernels, with the alternative builds of each library side by side."""
+    linked = {names.stem(name) for found in binaries for name in found.binary.links.needed}
+    slots: dict[tuple[str, str], list[Part]] = {}
+    for found in binaries:
+        for part in _parts(found):
+            slots.setdefault((part.backend, _slot(found)), []).append(part)
+    sizes = {key: max(part.size for part in builds) for key, builds in slots.items()}
+    largest = {backend: max(size for key, size in sizes.items() if key[0] == backend) for backend, _ in slots}
+    return tuple(
+        Component(
+            builds=tuple(sorted(slots[key], key=lambda part: part.path)),
+            required=key[1] in linked or names.is_engine(key[1]) or sizes[key] >= largest[key[0]] * ADD_ON_SHARE,
+        )
+        for key in sorted(slots, key=lambda key: (key[0], -sizes[key], key[1]))
+    )
+
+
+def common_archs(required: Sequence[Component]) -> frozenset[str]:
+    """The archs whose cards every required component serves. PTX counts only if all have PTX to go with it."""
+    everything = frozenset(arch for component in required for arch in component.archs)
+    if all(component.archs == everything for component in required):
+        return everything
+    return frozenset(
+        arch
+        for arch in everything
+        if all(runs_on(_like(arch, each.archs) if _open_ended(arch) else each.archs, arch) for each in required)
+    )
+
+
+def runs_on(archs: Iterable[str], arch: str) -> bool:
+    """Whether the card that `arch` is named for can run code built for any of `archs`, given a new enough driver."""
+    from feed.arch import fit
+    from feed.catalog import Needs
+    from feed.target import Gpu, Target
+
+    archs = tuple(archs)
+    if arch in archs or not archs or arch.endswith("-generic"):
+        return arch in archs
+    amd = arch.startswith("gfx")
+    gpu = Gpu(arch=arch if amd else "sm_" + arch.partition("_")[2].rstrip("af"))
+    needs = Needs(platform="linux-x86_64", backend="hip" if amd else "cuda", archs=archs)
+    return fit(needs, gpu, Target(platform=needs.platform, gpus=(gpu,))).verdict not in ("none", "cpu")
+
+
+def in_order(archs: Iterable[str]) -> tuple[str, ...]:
+    from feed.arch import sort_archs
+
+    return sort_archs(set(archs))
+
+
+def loadable_archs(module: Module) -> frozenset[str]:
+    return frozenset(code.arch.partition(":")[0] for code in module.codes if code.arch.startswith(_LOADABLE))
+
+
+def _slot(found: Found) -> str:
+    if found.binary.role == "device code":
+        return ""
+    # Python packages each have their own `_C`; any other name that occurs twice is one library built twice.
+    return found.name if found.file.name.startswith("_") else names.stem(found.name)
+
+
+def _parts(found: Found) -> Iterable[Part]:
+    binary = found.binary
+    for backend in sorted({module.backend for module in binary.modules}):
+        modules = [module for module in binary.modules if module.backend == backend]
+        real = [module for module in modules if not module.stub and loadable_archs(module)]
+        if not real:
+            continue
+        groups = Counter(map(loadable_archs, real))
+        present = frozenset(arch for archs in groups for arch in archs)
+        dispatches = names.is_vendor(found.name)
+        counted = present if dispatches or len(groups) == 1 else _well_served(groups, present)
+        codes = [code for module in real for code in module.codes]
+        isas = sorted((code.ptx_isa, code.arch) for code in codes if code.ptx_isa)
+        linked = max(filter(None, map(names.cuda_runtime_major, binary.links.needed)), default=None)
+        yield Part(
+            path=found.name,
+            backend=backend,
+            archs=in_order(counted),
+            sparse_archs=in_order(present - counted),
+            stub_archs=in_order(frozenset(arch for module in modules for arch in loadable_archs(module)) - present),
+            targets=tuple(sorted({code.arch for code in codes})),
+            ptx_isa={arch: isa for isa, arch in isas},
+            runtime=(linked or binary.toolkit or _runtime_from_ptx(found, isas)) if backend == "cuda" else None,
+            packing=tuple(sorted({code.packing for module in modules for code in module.codes} - {"none"})),
+            groups=tuple(Group(in_order(archs), count) for archs, count in groups.most_common()),
+            stubs=len(modules) - len(real),
+            size=sum(module.size for module in real),
+            dispatches=dispatches,
+        )
+
+
+def _runtime_from_ptx(found: Found, isas: Sequence[tuple[Version, str]]) -> int | None:
+    """A statically linked runtime is of the toolkit that wrote the PTX. PTX that comes alone has no runtime."""
+    if not isas or found.binary.role == "device code":
+        return None
+    from feed.hardware import cuda_for_ptx_isa
+
+    cuda = cuda_for_ptx_isa(isas[-1][0])
+    return cuda[0] if cuda else None
+
+
+def _well_served(groups: Counter[frozenset[str]], present: frozenset[str]) -> frozenset[str]:
+    # Machine code and PTX are counted apart: PTX in one module of fifty is no fallback for a newer card.
+    def served(arch: str) -> int:
+        return sum(count for archs, count in groups.items() if runs_on(_like(arch, archs), arch))
+
+    counts = {arch: served(arch) for arch in present}
+    best = max(counts.values())
+    return frozenset(arch for arch, count in counts.items() if count * 2 >= best)
+
+
+def _like(arch: str, archs: Iterable[str]) -> list[str]:
+    return [other for other in archs if other.startswith("compute_") == arch.startswith("compute_")]
+
+
+def _open_ended(arch: str) -> bool:
+    return arch.startswith("compute_") and not arch.endswith("a")
