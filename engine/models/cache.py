@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,8 +22,18 @@ def root() -> Path:
     return Path(os.path.abspath(os.path.expandvars(os.path.expanduser(chosen))))
 
 
+def free_space(place: Path) -> int:
+    """On the disk that holds `place`, or will."""
+    return shutil.disk_usage(next(path for path in (place, *place.parents) if os.path.exists(path))).free
+
+
 def folder(repo: str) -> Path:
     return root() / f"models--{repo.replace('/', '--')}"
+
+
+def used_space(repo: str) -> int:
+    """By finished and unfinished downloads."""
+    return sum(path.stat().st_size for path in folder(repo).rglob("*") if path.is_file() and not path.is_symlink())
 
 
 def snapshot_path(repo: str, revision: str, file: HubFile) -> Path:

@@ -1,14 +1,19 @@
 """A family's models on one machine, and which of them to recommend."""
 
 from collections.abc import Callable
+from functools import partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from engine.models import cache
 from engine.models.families import FAMILIES, Family
 from engine.models.model import Model
 from engine.models.plan import MemoryPlan, plan, usable_ram
 from feed.failures import BadInput
+from feed.findings import Finding, Fix
 from feed.target import Target
+from feed.text import size
 
 # Each token reads every active weight once, so these bound the time a token takes on an ordinary desktop's memory.
 MAX_CPU_BYTES_A_TOKEN = 2_600_000_000
@@ -16,7 +21,7 @@ MAX_EXPERT_BYTES_A_TOKEN = 4_000_000_000
 MAX_CPU_DOWNLOAD = 6_000_000_000
 UNKNOWN_GPU_VRAM = 8_000_000_000
 """What a recommendation counts on from a GPU whose memory is unknown."""
-_GOOD_BITS = ("q4", "ud-q4", "q5", "q6", "q8", "f16")
+_FOUR_BITS_OR_MORE = ("q4", "ud-q4", "q5", "q6", "q8", "f16")
 
 Accept = Callable[[Model], bool]
 
@@ -38,28 +43,59 @@ def family_named(name: str) -> Family:
 
 
 def choices(
-    family: str, target: Target, *, accept: Accept = lambda _: True, context: int | None = None
+    family: str,
+    target: Target,
+    *,
+    accept: Accept = lambda _: True,
+    context: int | None = None,
+    free_disk: int | None = None,
 ) -> tuple[Choice, ...]:
-    """The models that `accept` allows, least capable first. Needs no network."""
-    planned = [(model, plan(model, target, context=context)) for model in family_named(family).models if accept(model)]
+    """The models that `accept` allows, least capable first. Needs no network; `free_disk` is the cache's by default."""
+    room = cache.free_space(cache.root()) if free_disk is None else free_disk
+    planned = [
+        (model, _with_disk(model, plan(model, target, context=context), room))
+        for model in family_named(family).models
+        if accept(model)
+    ]
     best = _best(planned, target) if planned else None
     return tuple(Choice(model, its_plan, model is best) for model, its_plan in planned)
 
 
-def recommend(family: str, target: Target, *, accept: Accept = lambda _: True, context: int | None = None) -> Model:
+def recommend(
+    family: str,
+    target: Target,
+    *,
+    accept: Accept = lambda _: True,
+    context: int | None = None,
+    free_disk: int | None = None,
+) -> Model:
     """The most capable model that runs well. Failing that, the smallest, whose plan says what is wrong."""
-    allowed = choices(family, target, accept=accept, context=context) or choices(family, target, context=context)
-    return next(choice.model for choice in allowed if choice.recommended)
+    listed = partial(choices, family, target, context=context, free_disk=free_disk)
+    return next(choice.model for choice in listed(accept=accept) or listed() if choice.recommended)
+
+
+def _with_disk(model: Model, its_plan: MemoryPlan, room: int) -> MemoryPlan:
+    """What the cache holds of its repository counts as room, so that a half-done download is chosen again."""
+    if model.size <= room or model.size <= room + cache.used_space(str(model.repo)):
+        return its_plan
+    summary = f"{model.title} is {size(model.size)}, and the model cache's disk has {size(room)} free."
+    finding = Finding("memory.disk", "error", summary, fix=Fix("Free some space, or point HF_HOME at a larger disk."))
+    return replace(its_plan, summary=f"{its_plan.summary}; no room on disk", findings=(*its_plan.findings, finding))
 
 
 def _best(planned: list[tuple[Model, MemoryPlan]], target: Target) -> Model:
-    quick = [model for model, its_plan in planned if _runs_well(model, its_plan, target)]
+    quick = [(model, its_plan) for model, its_plan in planned if _runs_well(model, its_plan, target)]
     if not quick:
         return min((model for model, _ in planned), key=lambda model: model.size)
+    siblings = [(model, its_plan) for model, its_plan in quick if model.repo == quick[-1][0].repo]
+    whole = [model for model, its_plan in siblings if not its_plan.cpu_expert_layers]
+    options = whole or [model for model, _ in siblings]
     # Past four bits, more bits buy little, and cost time in every token and in the download.
-    name = quick[-1].id.partition(":")[0]
-    siblings = [model for model in quick if model.id.partition(":")[0] == name]
-    return next((model for model in siblings if model.id.partition(":")[2].startswith(_GOOD_BITS)), siblings[-1])
+    return next((model for model in options if _is_precise(model)), options[-1])
+
+
+def _is_precise(model: Model) -> bool:
+    return model.id.partition(":")[2].startswith(_FOUR_BITS_OR_MORE)
 
 
 def _runs_well(model: Model, its_plan: MemoryPlan, target: Target) -> bool:

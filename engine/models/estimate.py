@@ -3,8 +3,6 @@
 from engine.models.header import Tensor
 from engine.models.shape import Parameters
 
-# Bits a weight of the matrices in each of llama.cpp's mixes, which keep some of them more precise than the name says.
-BITS = {"Q2_K": 3.0, "Q3_K_M": 3.9, "Q4_0": 4.55, "Q4_K_M": 4.85, "Q5_K_M": 5.7, "Q6_K": 6.57, "Q8_0": 8.5, "F16": 16.0}
 _LEAST_DENSE_BITS = 5.0
 """However small the experts are made, publishers keep attention and shared weights at about this."""
 
@@ -15,22 +13,30 @@ def parameter_counts(given: Parameters, tied: bool) -> dict[str, int]:
     counts = {"token_embd.weight": given.number("vocab_size") * width}
     if not tied:
         counts["output.weight"] = counts["token_embd.weight"]
+    if extra := given.number("embedding_length_per_layer_input"):
+        counts["per_layer_token_embd.weight"] = given.number("vocab_size") * extra * given.layers
     expert = 3 * width * given.number("expert_feed_forward_length")
     for layer in range(given.layers):
-        counts[f"blk.{layer}.attn.weight"] = _attention(given, width)
+        counts[f"blk.{layer}.attn.weight"] = _attention(given, layer, width)
         if expert and layer >= given.number("leading_dense_block_count"):
             counts[f"blk.{layer}.ffn_all_exps.weight"] = expert * given.number("expert_count")
             shared = expert * given.number("expert_shared_count")
+            shared += 3 * width * given.number("expert_shared_feed_forward_length")
             counts[f"blk.{layer}.ffn.weight"] = shared + width * given.number("expert_count")
         else:
             counts[f"blk.{layer}.ffn.weight"] = 3 * width * given.number("feed_forward_length")
     return counts
 
 
-def _attention(given: Parameters, width: int) -> int:
+def _attention(given: Parameters, layer: int, width: int) -> int:
+    if (layer + 1) % given.number("full_attention_interval", 1):
+        keys = given.number("ssm.group_count") * given.number("ssm.state_size")
+        return width * (3 * given.number("ssm.inner_size") + 2 * keys)
     heads = given.number("attention.head_count")
     key = given.number("attention.key_length_mla") or given.number("attention.key_length", width // heads)
     value = given.number("attention.value_length_mla") or given.number("attention.value_length", width // heads)
+    if (layer + 1) % given.number("attention.sliding_window_pattern", 1):
+        key, value = given.number("attention.key_length_swa", key), given.number("attention.value_length_swa", value)
     rank = given.number("attention.q_lora_rank")
     query = rank * (width + heads * key) if rank else width * heads * key
     output = heads * value * width
@@ -39,7 +45,7 @@ def _attention(given: Parameters, width: int) -> int:
     if rank := given.number("attention.kv_lora_rank"):
         turned = given.number("rope.dimension_count")
         return query + output + width * (rank + turned) + rank * heads * (key - turned + value)
-    return query + output + width * given.number("attention.head_count_kv", heads) * (key + value)
+    return query + output + width * given.each_layer("attention.head_count_kv", heads)[layer] * (key + value)
 
 
 def estimated_tensors(counts: dict[str, int], total: int, dense_bits: float | None = None) -> list[Tensor]:

@@ -21,25 +21,28 @@ class Family(Struct, frozen=True):
 
 class _Quant(Struct, forbid_unknown_fields=True):
     name: str
-    file: str | None = None
-    """Where the name alone does not pick one file."""
-    size: int | None = None
-    """As the source gives it. Without it, the size is worked out from the shape and the bits a weight."""
-    dense_bits: float | None = None
+    gigabytes: float
+    """All shards together, as the source rounds it."""
     shards: int = 1
-    source: str | None = None
+    file: str | None = None
+    """Where the name alone does not pick the file."""
+    dense_bits: float | None = None
+    """Bits a weight outside the routed experts, where they are known to be kept precise."""
 
 
 class _Entry(Struct, forbid_unknown_fields=True):
     id: str
     title: str
     repo: str
-    sources: list[str]
+    files_from: str
+    """Where the names and sizes were read."""
+    shape_from: str
+    """Where `parameters` were read."""
     architecture: str
     parameters: dict[str, int | tuple[int, ...]]
+    """Under their GGUF keys. The real header replaces them before a download."""
     quants: list[_Quant]
     tied: bool = False
-    engines: tuple[str, ...] = ()
     revision: str | None = None
     files: tuple[HubFile, ...] = ()
     convert: bool = False
@@ -62,7 +65,7 @@ def _model(family: str, entry: _Entry, quant: _Quant) -> Model:
     metadata: dict[str, Value] = {f"{entry.architecture}.{key}": value for key, value in entry.parameters.items()}
     metadata["general.architecture"] = entry.architecture
     counts = estimate.parameter_counts(Parameters(metadata, entry.id), entry.tied)
-    total = quant.size or round(sum(counts.values()) * estimate.BITS[quant.name] / 8)
+    total = round(quant.gigabytes * 1e9)
     return Model(
         id=f"{entry.id}:{quant.name.lower()}",
         title=entry.title if entry.convert else f"{entry.title} {quant.name}",
@@ -76,8 +79,7 @@ def _model(family: str, entry: _Entry, quant: _Quant) -> Model:
         revision=entry.revision,
         files=entry.files,
         convert=entry.convert,
-        engines=entry.engines,
     )
 
 
-FAMILIES: dict[str, Family] = {name: _read(name) for name in ("smollm",)}
+FAMILIES: dict[str, Family] = {name: _read(name) for name in ("deepseek", "qwen", "gemma", "smollm")}

@@ -1,6 +1,5 @@
 """Gets a model onto the disk: verified, resumable, and shared with the hub cache."""
 
-import shutil
 from pathlib import Path
 
 from engine.models import cache, hub, local
@@ -59,13 +58,9 @@ def needed_space(model: Model) -> dict[Path, int]:
     return {folder: count for folder, count in space.items() if count}
 
 
-def free_space(folder: Path) -> int:
-    return shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
-
-
 def _require_space(model: Model) -> None:
     for folder, needed in needed_space(model).items():
-        if needed > (free := free_space(folder)):
+        if needed > (free := cache.free_space(folder)):
             raise Failure(
                 "memory.disk",
                 f"{model.title} needs {size(needed)} under {folder}, and {size(free)} is free.",

@@ -76,8 +76,6 @@ class Model(Struct, frozen=True, kw_only=True, omit_defaults=True):
     files: tuple[HubFile, ...] = ()
     convert: bool = False
     """`files` are safetensors weights and their tokenizer, to be written as GGUF."""
-    engines: tuple[str, ...] = ()
-    """The only engines that can load it. Empty means any that knows its architecture."""
 
     @property
     def sharded(self) -> bool:

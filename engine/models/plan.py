@@ -17,6 +17,8 @@ CONTEXTS = (16384, 8192, 4096)
 """What is tried when the user names none. The largest is only for a model that stays wholly on the GPUs."""
 MAX_CONTEXT = 1 << 24
 _SHORTEST_USEFUL = 2048
+_VRAM_FILL = 0.98
+"""Allocations are rounded up, and a desktop's own use moves."""
 _UNKNOWN = 1 << 62
 _GIB = 1 << 30
 _BEST_FIRST: tuple[Kind, ...] = ("gpu", "split", "experts-on-cpu", "layers-on-cpu", "cpu", "does-not-fit")
@@ -87,7 +89,7 @@ def _capacities(target: Target) -> list[int]:
     known = [None if gpu.unified else gpu.vram if gpu.vram_free is None else gpu.vram_free for gpu in target.gpus]
     if target.ram is None:
         known = [gpu.vram if gpu.unified else capacity for gpu, capacity in zip(target.gpus, known, strict=True)]
-    return [_UNKNOWN if capacity is None else capacity for capacity in known]
+    return [_UNKNOWN if capacity is None else int(capacity * _VRAM_FILL) for capacity in known]
 
 
 def _host_need(placement: Placement, target: Target) -> int:
