@@ -1,0 +1,5 @@
+"""The lab: a stand-in NVIDIA driver, and whole simulated machines to run the real command line on."""
+
+from tests.support.lab.driver import stand_in_driver
+
+__all__ = ["stand_in_driver"]
