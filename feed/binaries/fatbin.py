@@ -1,4 +1,4 @@
-"""NVIDIA's fatbin containers. The format is undocumented; docs/inspect.md has the layout as read here."""
+"""NVIDIA's fatbin containers. The format is undocumented, so the field names are this project's."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -56,9 +56,13 @@ class Entry(NamedTuple):
         return self.code.arch.startswith(("sm_", "compute_")) and self.payload_size <= MAX_READ // 2
 
     def image(self) -> bytes:
+        """Empty if it does not unpack. Images are only sampled, so one bad sample condemns nothing."""
         end = self.position + self.code.size
         length = self.payload_size if self.code.packing == "lz4" else min(end, self.payload_size)
-        return unpack(self.payload, self.code.packing, length)[self.position : end]
+        try:
+            return unpack(self.payload, self.code.packing, length)[self.position : end]
+        except Malformed:
+            return b""
 
     def as_cubin(self) -> elf.Elf | None:
         image = self.image()

@@ -1,7 +1,7 @@
 """What llama.cpp's binaries tell of themselves: the CPU features compiled in, and the model architectures known."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from feed.binaries.elf import Elf, Section
 from feed.binaries.region import Region
@@ -34,12 +34,13 @@ _RETURNS_ONE = re.compile(
     rb"|(?:\x5f\x24\x03\xd5)?\x20\x00\x80\x52\xc0\x03\x5f\xd6"
 )
 
-_ANCHOR, _LAST = b"gptneox\0", "(unknown)"
+_ANCHOR, _FIRST, _LAST = b"gptneox\0", "llama", "(unknown)"
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
-_MAX_ARCHS = 1024
-_RELA = 4
-_LEA = re.compile(rb"[\x48\x4c]\x8d[\x05\x0d\x15\x1d\x25\x2d\x35\x3d]")
-_LEA_THEN_STORE = re.compile(rb"\x48\x8d\x05(....)\x48\x89\x84\x24(....)", re.S)
+_ROW = 16
+_MAX_ROWS = 1024
+_MAX_SECTION = 16_000_000
+_LOAD_OR_STORE = re.compile(rb"\x48\x8d\x05(....)|\x48\x89\x84\x24(....)", re.S)
+"""x86-64: `lea STRING(%rip), %rax` and `mov %rax, SLOT(%rsp)`."""
 
 
 def cpu_features(functions: Mapping[str, Region]) -> frozenset[str]:
@@ -57,46 +58,71 @@ def model_archs(elf: Elf) -> tuple[str, ...] | None:
     The strings alone would not do: the linker stores `bert` inside `nomic-bert`, and shares others with
     unrelated code. So this follows the table's pointers, from a name that every version has to both ends.
     """
-    data = next((section for section in elf.sections if section.name == ".rodata"), None)
-    if data is None or not elf.wide or elf.order != "<":
+    sections = {section.name: section for section in elf.sections if section.size <= _MAX_SECTION}
+    if ".rodata" not in sections or not elf.wide or elf.order != "<":
         return None
+    data = sections[".rodata"]
     strings = elf.file.part(data.offset, data.size, "the section .rodata")
-    anchor = next(strings.find(_ANCHOR), None)
-    if anchor is None:
+    if (offset := next(strings.find(_ANCHOR), None)) is None:
         return None
-    for slots in (_relocated_slots(elf),):
-        for slot in [slot for slot, address in slots.items() if address == data.address + anchor][:8]:
-            if names := _table_around(slot, slots, strings, data):
-                return names
+
+    def name_at(address: int) -> str:
+        return strings.text(address - data.address, 80) if 0 <= address - data.address < data.size else ""
+
+    anchor = data.address + offset
+    names = _static_table(elf, sections[".rela.dyn"], anchor, name_at) if ".rela.dyn" in sections else None
+    if names is None and elf.cpu == "x86_64" and ".text" in sections:
+        names = _stack_table(elf, sections[".text"], anchor, name_at)
+    return tuple(sorted(names)) if names else None
+
+
+def _static_table(elf: Elf, relocations: Section, anchor: int, name_at: Callable[[int], str]) -> list[str] | None:
+    """Rows of an enum and a pointer that the loader fills in. `(unknown)` is the last enum, so it counts the rest."""
+    rows = elf.file.table("<Q4xIQ", relocations.offset, relocations.size // 24, "the relocations")
+    slots = {slot: address for slot, symbol, address in rows if not symbol}
+
+    def enum(slot: int) -> int | None:
+        row = elf.at(slot - 8) if slot in slots else None
+        return int.from_bytes(row.peek(0, 4), "little") if row else None
+
+    for slot in [slot for slot, address in slots.items() if address == anchor][:8]:
+        first = next((place for place in range(slot, slot - 32 * _ROW, -_ROW) if enum(place) == 0), slot)
+        names = _names_until_last(name_at(slots.get(first + row * _ROW, 0)) for row in range(_MAX_ROWS))
+        last = first + len(names) * _ROW
+        if names and enum(last) == len(names) and enum(last + _ROW) != len(names) + 1:
+            return names
     return None
 
 
-def _relocated_slots(elf: Elf) -> dict[int, int]:
-    """Where the table is static data: the address of each pointer that the loader fills in, and its target."""
-    table = next((section for section in elf.sections if section.name == ".rela.dyn"), None)
-    if table is None or table.size > 8_000_000:
-        return {}
-    rows = elf.file.table("<Q4xIQ", table.offset, table.size // 24, "the relocations")
-    return {slot: address for slot, symbol, address in rows if not symbol}
-
-
-def _table_around(slot: int, slots: Mapping[int, int], strings: Region, data: Section) -> tuple[str, ...] | None:
-    """Rows are an enum and a pointer, 16 bytes. The first is `llama`, or `clip` before it; the last is `(unknown)`."""
-
-    def name(place: int) -> str:
-        offset = slots.get(place, -1) - data.address
-        return strings.text(offset, 80) if 0 <= offset < data.size else ""
-
-    first = next((place for place in range(slot, slot - 16 * 32, -16) if name(place) == "llama"), None)
-    if first is None:
+def _stack_table(elf: Elf, text: Section, anchor: int, name_at: Callable[[int], str]) -> list[str] | None:
+    """Older GCC builds the same rows on the stack, one after the other."""
+    code = elf.file.read(text.offset, text.size, "the section .text")
+    stores: list[tuple[int, int]] = []
+    loaded = None
+    for match in _LOAD_OR_STORE.finditer(code):
+        if match[1]:
+            loaded = text.address + match.end() + int.from_bytes(match[1], "little", signed=True)
+        elif loaded is not None:
+            stores.append((int.from_bytes(match[2], "little"), loaded))
+            loaded = None
+    first = last = next((index for index, (_, address) in enumerate(stores) if address == anchor), None)
+    if first is None or last is None:
         return None
-    names = ["clip"] if name(first - 16) == "clip" else []
-    for place in range(first, first + 16 * _MAX_ARCHS, 16):
-        if (found := name(place)) == _LAST:
-            # A fork may have added rows outside the two ends. Then the list would lack them.
-            before = name(first - 16 * (1 + (names[0] == "clip")))
-            return None if _NAME.fullmatch(name(place + 16)) or _NAME.fullmatch(before) else tuple(sorted(set(names)))
-        if not _NAME.fullmatch(found):
-            return None
-        names.append(found)
-    return None
+    while first > 0 and stores[first - 1][0] == stores[first][0] - _ROW:
+        first -= 1
+    while last + 1 < len(stores) and stores[last + 1][0] == stores[last][0] + _ROW:
+        last += 1
+    names = _names_until_last(name_at(address) for _, address in stores[first : last + 1][:_MAX_ROWS])
+    return names if len(names) == last - first else None
+
+
+def _names_until_last(rows: Iterable[str]) -> list[str]:
+    """Empty unless the rows are distinct names that start with `llama` (or `clip` before it) and reach the end mark."""
+    names: list[str] = []
+    for name in rows:
+        if name == _LAST:
+            return names if _FIRST in names[:2] else []
+        if name in names or not _NAME.fullmatch(name):
+            break
+        names.append(name)
+    return []

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from feed.binaries.elf import Elf
 from feed.binaries.packing import unpack
 from feed.binaries.records import Code, Module, Packing
-from feed.binaries.region import Malformed, Region
+from feed.binaries.region import Malformed, OverLimit, Region
 
 PLAIN, COMPRESSED = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"
 _MAX_TARGETS = 256
@@ -47,13 +47,13 @@ def _table(bundle: Region, packing: Packing) -> tuple[tuple[Code, ...], int]:
     if magic != PLAIN:
         raise Malformed("a HIP bundle in it does not start with a bundle's header")
     if count > _MAX_TARGETS:
-        raise Malformed(f"a HIP bundle in it has over {_MAX_TARGETS} targets, which is the limit")
+        raise OverLimit(f"a HIP bundle in it has over {_MAX_TARGETS} targets")
     codes = []
     offset = end = 32
     for _ in range(count):
         start, length, id_size = bundle.fields("<QQQ", offset, "a HIP bundle's table")
         if id_size > _MAX_ID:
-            raise Malformed(f"a HIP target's name in it is over {_MAX_ID} bytes, which is the limit")
+            raise OverLimit(f"a HIP target's name in it is over {_MAX_ID} bytes")
         target = _TARGET.search(bundle.read(offset + 24, id_size, "a HIP bundle's table"))
         if target and length:
             codes.append(Code(target[1].decode(), length, packing=packing))
@@ -78,6 +78,7 @@ def _compressed(rest: Region) -> tuple[tuple[Code, ...], int]:
 def _distance_to_next(rest: Region) -> int:
     """Version 1 states no size. Bundles are aligned, so look for a whole header at each boundary."""
     for offset in range(_ALIGNMENT, rest.size, _ALIGNMENT):
+        rest.budget.hold(_ALIGNMENT // 16)
         if _BUNDLE_START.match(rest.peek(offset, 8)):
             return offset
     return rest.size

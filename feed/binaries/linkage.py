@@ -100,7 +100,9 @@ def _search_folders(found: Found) -> tuple[Path, ...]:
     if found.binary.format == "PE":
         return (Path(origin),)
     expanded = (_ORIGIN.sub(lambda _: origin, entry) for entry in found.binary.links.search[:_MAX_SEARCH])
-    return tuple(Path(os.path.normpath(entry)) for entry in expanded if os.path.isabs(entry))
+    # On Windows, two leading slashes would name a network share.
+    local = (entry for entry in expanded if entry.startswith(origin) or re.match(r"/(?![/\\])", entry))
+    return tuple(Path(os.path.normpath(entry)) for entry in local)
 
 
 def _on_search_path(contents: Contents, name: str, search: Sequence[Path], asker: Found) -> Found | None:

@@ -8,13 +8,15 @@ from typing import Literal
 
 from msgspec import Struct
 
+from feed.arch import sort_archs
 from feed.binaries import names
 from feed.binaries.contents import Contents, Found, read_folder
 from feed.binaries.linkage import Linkage, follow
-from feed.binaries.parts import Component, common_archs, components, in_order, loadable_archs
-from feed.binaries.records import ANY_PLATFORM, Version
+from feed.binaries.parts import Component, Part, common_archs, components, loadable_archs, without_features
+from feed.binaries.records import ANY_PLATFORM
 from feed.catalog import Backend, Needs
 from feed.failures import BadInput
+from feed.hardware import Version
 
 FORMATS = "an ELF, PE or Mach-O binary, a static library, a cubin, fatbin or PTX file, a folder, or an archive"
 _PLUG_IN = re.compile(r"(?:lib)?ggml-[\w.-]+\.(?:so|dll)")
@@ -25,6 +27,8 @@ class EmptyClaim(Struct, frozen=True):
 
     backend: Literal["cuda", "hip"]
     evidence: str
+    has_modules: bool = False
+    """It would hand the driver modules that are of no use, rather than run on the CPU."""
 
 
 class Measurement(Struct, frozen=True, kw_only=True):
@@ -50,7 +54,7 @@ class Measurement(Struct, frozen=True, kw_only=True):
 def measure(path: Path, *, name: str | None = None) -> Measurement:
     """`name` is what the package is called, for a file that is stored under another name or already unpacked."""
     if os.path.isdir(path):
-        return _measure(read_folder(path), None, "folder", str(path), name or "")
+        return _measure(read_folder(path), None, "folder", str(path), name or _conda_name(path))
     if contents := _read_alone(path):
         first = contents.binaries[0]
         return _measure(contents, first, first.binary.format, str(path), name or "")
@@ -64,8 +68,30 @@ def measure(path: Path, *, name: str | None = None) -> Measurement:
     with tempfile.TemporaryDirectory(prefix="engine-doctor-") as scratch:
         archives.unpack(path, Path(scratch))
         return _measure(
-            read_folder(Path(scratch), follow_links_out=False), None, "archive", str(path), name or path.name
+            read_folder(Path(scratch), follow_links_out=False),
+            None,
+            "archive",
+            str(path),
+            name or _conda_name(path) or path.name,
         )
+
+
+def measure_arch_list(archs: tuple[str, ...]) -> Measurement:
+    """What a build made with this arch list would hold. Its toolkit, and so its driver floor, is unknown."""
+    kinds: dict[Literal["cuda", "hip"], tuple[str, ...]] = {
+        "cuda": tuple(arch for arch in archs if not arch.startswith("gfx")),
+        "hip": tuple(arch for arch in archs if arch.startswith("gfx")),
+    }
+    parts = [
+        Part(path="the list", backend=kind, archs=sort_archs(map(without_features, listed)), targets=listed)
+        for kind, listed in kinds.items()
+        if listed
+    ]
+    return Measurement(
+        needs=Needs(platform=ANY_PLATFORM, backend=parts[0].backend, archs=archs),
+        format="arch list",
+        components=tuple(Component(builds=(part,)) for part in parts),
+    )
 
 
 def own_binaries(contents: Contents, first: Found | None = None) -> list[Found]:
@@ -81,6 +107,17 @@ def own_binaries(contents: Contents, first: Found | None = None) -> list[Found]:
         if any(found.binary.modules for found in own if found.binary.role in roles):
             return [found for found in own if found.binary.role in (*roles, "program", "library")]
     return own
+
+
+def _conda_name(path: Path) -> str:
+    """The name that conda gave an engine's package, which outlasts installing it and renaming the archive."""
+    if path.is_dir():
+        listed = [record.stem for record in path.glob("conda-meta/*.json")]
+    else:
+        with path.open("rb") as stream:
+            stream.seek(max(0, stream.seek(0, os.SEEK_END) - 1024))
+            listed = [name.decode() for name in re.findall(rb"pkg-([\w.+-]+?)\.tar\.zst", stream.read())]
+    return next(filter(names.is_engine, listed), "")
 
 
 def _read_alone(path: Path) -> Contents | None:
@@ -121,7 +158,7 @@ def _measure(contents: Contents, first: Found | None, format: str, shown: str, l
     backend, other_backends = _backends(found_components, loaded)
     variants = [found for found in loaded if names.file_name(found.name).removeprefix("lib").startswith("ggml-cpu-")]
     required = [component for component in found_components if component.required]
-    archs = in_order(
+    archs = sort_archs(
         arch for kind in ("cuda", "hip") for arch in common_archs([each for each in required if each.backend == kind])
     )
     cuda = [component for component in required if component.backend == "cuda"]
@@ -207,8 +244,11 @@ def _model_archs(loaded: Sequence[Found]) -> tuple[str, ...] | None:
 def _empty_claim(binaries: Sequence[Found], label: str) -> EmptyClaim | None:
     for found in binaries:
         if modules := found.binary.modules:
-            archs = " ".join(in_order(arch for module in modules for arch in loadable_archs(module))) or "LTO or SPIR-V"
-            return EmptyClaim(modules[0].backend, f"{found.name} has modules ({archs}), but none with a kernel to load")
+            archs = (
+                " ".join(sort_archs(arch for module in modules for arch in loadable_archs(module))) or "LTO or SPIR-V"
+            )
+            evidence = f"{found.name} has modules ({archs}), but none with a kernel that a driver can load"
+            return EmptyClaim(modules[0].backend, evidence, has_modules=True)
         for library in found.binary.links.needed:
             if backend := names.backend_in(names.file_name(library)):
                 return EmptyClaim(backend, f"{found.name} links {library}")

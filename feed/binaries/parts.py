@@ -5,15 +5,20 @@ An intersection claims too little: libraries hold extra modules for some cards. 
 counts when a card of that arch can run at least half as many modules as the best-served card can.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
 
+from feed.arch import fit, sort_archs
 from feed.binaries import names
 from feed.binaries.contents import Found
-from feed.binaries.records import Module, Version
+from feed.binaries.records import Module
+from feed.catalog import Needs
+from feed.hardware import Version, chip_of, cuda_for_ptx_isa
+from feed.target import Gpu, Target
 
 ZSTD_FLOOR = (12, 4)
 """The first driver that unpacks what `nvcc -compress-mode` writes."""
@@ -57,6 +62,13 @@ class Part(Struct, frozen=True, kw_only=True):
         if self.backend == "cuda" and "zstd" in self.packing:
             floors.append(ZSTD_FLOOR)
         return max(floors, default=None)
+
+    def needs(self, platform: str) -> Needs:
+        """Of this binary alone. HIP features are kept, since a card may be described with one."""
+        archs = self.archs
+        if self.backend == "hip":
+            archs = tuple(target for target in self.targets if without_features(target) in self.archs)
+        return Needs(platform=platform, backend=self.backend, archs=archs, ptx_isa=self.ptx_isa, min_cuda=self.min_cuda)
 
     @property
     def modules(self) -> int:
@@ -110,27 +122,25 @@ def common_archs(required: Sequence[Component]) -> frozenset[str]:
 
 def runs_on(archs: Iterable[str], arch: str) -> bool:
     """Whether the card that `arch` is named for can run code built for any of `archs`, given a new enough driver."""
-    from feed.arch import fit
-    from feed.catalog import Needs
-    from feed.target import Gpu, Target
+    return _runs_on(frozenset(archs), arch)
 
-    archs = tuple(archs)
+
+@functools.lru_cache(maxsize=4096)
+def _runs_on(archs: frozenset[str], arch: str) -> bool:
     if arch in archs or not archs or arch.endswith("-generic"):
         return arch in archs
     amd = arch.startswith("gfx")
-    gpu = Gpu(arch=arch if amd else "sm_" + arch.partition("_")[2].rstrip("af"))
-    needs = Needs(platform="linux-x86_64", backend="hip" if amd else "cuda", archs=archs)
+    gpu = Gpu(arch=chip_of(arch))
+    needs = Needs(platform="linux-x86_64", backend="hip" if amd else "cuda", archs=tuple(archs))
     return fit(needs, gpu, Target(platform=needs.platform, gpus=(gpu,))).verdict not in ("none", "cpu")
 
 
-def in_order(archs: Iterable[str]) -> tuple[str, ...]:
-    from feed.arch import sort_archs
-
-    return sort_archs(set(archs))
+def without_features(arch: str) -> str:
+    return arch.partition(":")[0]
 
 
 def loadable_archs(module: Module) -> frozenset[str]:
-    return frozenset(code.arch.partition(":")[0] for code in module.codes if code.arch.startswith(_LOADABLE))
+    return frozenset(without_features(code.arch) for code in module.codes if code.arch.startswith(_LOADABLE))
 
 
 def _slot(found: Found) -> str:
@@ -157,14 +167,14 @@ def _parts(found: Found) -> Iterable[Part]:
         yield Part(
             path=found.name,
             backend=backend,
-            archs=in_order(counted),
-            sparse_archs=in_order(present - counted),
-            stub_archs=in_order(frozenset(arch for module in modules for arch in loadable_archs(module)) - present),
+            archs=sort_archs(counted),
+            sparse_archs=sort_archs(present - counted),
+            stub_archs=sort_archs(frozenset(arch for module in modules for arch in loadable_archs(module)) - present),
             targets=tuple(sorted({code.arch for code in codes})),
             ptx_isa={arch: isa for isa, arch in isas},
             runtime=(linked or binary.toolkit or _runtime_from_ptx(found, isas)) if backend == "cuda" else None,
             packing=tuple(sorted({code.packing for module in modules for code in module.codes} - {"none"})),
-            groups=tuple(Group(in_order(archs), count) for archs, count in groups.most_common()),
+            groups=tuple(Group(sort_archs(archs), count) for archs, count in groups.most_common()),
             stubs=len(modules) - len(real),
             size=sum(module.size for module in real),
             dispatches=dispatches,
@@ -175,10 +185,7 @@ def _runtime_from_ptx(found: Found, isas: Sequence[tuple[Version, str]]) -> int 
     """A statically linked runtime is of the toolkit that wrote the PTX. PTX that comes alone has no runtime."""
     if not isas or found.binary.role == "device code":
         return None
-    from feed.hardware import cuda_for_ptx_isa
-
-    cuda = cuda_for_ptx_isa(isas[-1][0])
-    return cuda[0] if cuda else None
+    return cuda_for_ptx_isa(isas[-1][0])[0]
 
 
 def _well_served(groups: Counter[frozenset[str]], present: frozenset[str]) -> frozenset[str]:

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from feed.binaries import cubin, elf, fatbin, ggml, hip, macho, names, pe
 from feed.binaries.records import ANY_PLATFORM, Binary, Code, Links, Module
-from feed.binaries.region import Malformed, Region
+from feed.binaries.region import Malformed, OverLimit, Region
 from feed.failures import BadInput
 
+MAX_ARCHS = 128
+MAX_ARCH_LISTS = 512
 _STATIC_ARCHIVE = b"!<arch>\n"
 _LINKED, _RELOCATABLE, _HIP = ".nv_fatbin", "__nv_relfatbin", ".hip_fatbin"
 
@@ -25,6 +27,12 @@ def opened(path: Path, shown: str) -> Iterator[Region]:
             f"{shown} is damaged or cut short: {error}.",
             "Download, copy or build it again. If it is whole and it runs, please report this.",
         ) from error
+    except OverLimit as error:
+        raise BadInput(
+            "input.unreadable",
+            f"{shown} is damaged, or past the limits of this reader: {error}.",
+            "Download, copy or build it again. If it is whole and it runs, please report this.",
+        ) from error
     except OSError as error:
         raise BadInput(
             "input.unreadable", f"Cannot read {shown}: {error.strerror}.", "Check the path and its permissions."
@@ -33,6 +41,14 @@ def opened(path: Path, shown: str) -> Iterator[Region]:
 
 def read_binary(file: Region, name: str, *, deep: bool = True) -> Binary | None:
     """None for a file of no binary format. Without `deep`, only what the loader needs is read."""
+    binary = _read(file, name, deep)
+    lists = {frozenset(code.arch for code in module.codes) for module in binary.modules} if binary else set()
+    if len(lists) > MAX_ARCH_LISTS or len(frozenset().union(*lists)) > MAX_ARCHS:
+        raise OverLimit(f"it has over {MAX_ARCHS} archs, or over {MAX_ARCH_LISTS} different lists of them")
+    return binary
+
+
+def _read(file: Region, name: str, deep: bool) -> Binary | None:
     head = file.peek(0, 32)
     if head.startswith(elf.MAGIC):
         return _read_elf(elf.Elf(file), name, deep)

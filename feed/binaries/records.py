@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-Version = tuple[int, int]
+from feed.hardware import Version
+
 Packing = Literal["none", "lz4", "zstd", "zlib"]
 Role = Literal["program", "library", "object", "device code"]
 

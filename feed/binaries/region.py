@@ -9,14 +9,18 @@ from feed.text import size
 MAX_READ = 64_000_000
 """Bytes in one table or one unpacked image. PyTorch's largest string table is a fraction of this."""
 MAX_STEPS = 500_000
-"""Headers in one file. cuBLASLt, the fullest library known, has about 10,000."""
+"""Headers in one file. cuBLASLt has a few tens of thousands at most."""
 MAX_FILE_READ = 1_000_000_000
 """Bytes of tables and images read or unpacked for one file, however often its headers point at the same ones."""
 _CHUNK = 1 << 20
 
 
 class Malformed(Exception):
-    """The file claims a format and breaks it, or passes a limit. The message completes "FILE is ...: "."""
+    """The file claims a format and breaks it. The message says how, as a clause."""
+
+
+class OverLimit(Exception):
+    """The file asks for more work than any real one does. The message names the limit, as a clause."""
 
 
 class Budget:
@@ -29,14 +33,14 @@ class Budget:
     def step(self, count: int = 1) -> None:
         self._steps -= count
         if self._steps < 0:
-            raise Malformed(f"it has over {MAX_STEPS:,} headers, which is the limit")
+            raise OverLimit(f"it has over {MAX_STEPS:,} headers")
 
     def hold(self, count: int) -> None:
         if count > MAX_READ:
-            raise Malformed(f"one of its tables is over {size(MAX_READ)}, which is the limit")
+            raise OverLimit(f"one of its tables is over {size(MAX_READ)}")
         self._bytes -= count
         if self._bytes < 0:
-            raise Malformed(f"its tables add up to over {size(MAX_FILE_READ)}, which is the limit")
+            raise OverLimit(f"its tables add up to over {size(MAX_FILE_READ)}")
 
 
 class Region:
@@ -88,6 +92,7 @@ class Region:
         """The first offset from this one that holds anything, or the region's size."""
         length = 64
         while chunk := self.peek(offset, length):
+            self.budget.hold(len(chunk))
             if rest := chunk.lstrip(b"\0"):
                 return offset + len(chunk) - len(rest)
             offset += len(chunk)

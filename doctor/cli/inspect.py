@@ -1,0 +1,87 @@
+"""`doctor inspect`: what a build holds, and whether it will run on a machine."""
+
+import os
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from doctor.cli import output
+from doctor.cli.inspect_view import as_fields, print_report
+from doctor.cli.target import described_target, resolve_target, target_options
+from feed.arch import parse_archs
+from feed.binaries.installed import look_for
+from feed.binaries.measure import Measurement, measure, measure_arch_list
+from feed.binaries.records import ANY_PLATFORM
+from feed.binaries.verdict import assess
+from feed.failures import BadInput
+from feed.findings import errors
+
+
+@click.command()
+@click.argument("path", required=False)
+@click.option("--archs", metavar="LIST", help='Judge an arch list in place of a file: "86-real;89-virtual", 8.6+PTX.')
+@click.option("--context", type=click.IntRange(min=1), metavar="TOKENS", help="For a model: the context to plan for.")
+@target_options
+@output.json_option
+def inspect(
+    path: str | None,
+    archs: str | None,
+    context: int | None,
+    gpus: tuple[str, ...],
+    driver: str | None,
+    platform: str | None,
+    as_json: bool,
+) -> int:
+    """Tell whether a build will run on a card, without running it and without a CUDA toolkit.
+
+    PATH is a program, a library, a cubin, fatbin or PTX file, a folder, a tar, zip or conda archive, a wheel, or a
+    GGUF model. It is judged for this machine, or for the one that --gpu, --driver and --platform describe.
+    Exits 1 if it cannot use the GPU.
+
+    \b
+      doctor inspect build/bin/llama-server
+      doctor inspect llama-cuda.zip --gpu "RTX 4090" --driver 580.95.05
+      doctor inspect --archs "86-real;120" --gpu 8.9
+    """
+    if bool(path) == (archs is not None):
+        raise click.UsageError("Give either PATH or --archs.")
+    described = described_target(gpus, driver, platform)
+    file = Path(os.path.expanduser(path or ""))
+    if path and _is_model(file):
+        from doctor.cli.inspect_model import inspect_model
+
+        return inspect_model(file, resolve_target(gpus, driver, platform), as_json, context=context)
+    measured = _measure(path, file) if path else measure_arch_list(parse_archs(archs or ""))
+    target = described or resolve_target(gpus, driver, platform)
+    built_for = measured.needs.platform
+    installed = look_for(measured.linkage, built_for) if not described and built_for == target.platform else None
+    if platform is None and built_for not in (ANY_PLATFORM, target.platform) and (described or not target.gpus):
+        # The question is about a card, or about the contents, and not about the system that it is asked on.
+        target = replace(target, platform=built_for, glibc=None, cpu_features=None, wsl=False)
+    assessment = assess(measured, target, installed=installed, no_gpu_meant=bool(gpus))
+    if as_json:
+        output.print_json(**as_fields(measured, assessment, target, installed))
+    else:
+        print_report(path or archs or "", measured, assessment, target)
+    return 1 if errors(assessment.findings) else 0
+
+
+def _measure(text: str, file: Path) -> Measurement:
+    if not os.path.lexists(file):
+        try:
+            return measure_arch_list(parse_archs(text))
+        except BadInput:
+            pass
+    return measure(file)
+
+
+def _is_model(path: Path) -> bool:
+    """The model reader is imported only for what is not plainly a binary."""
+    if os.path.isfile(path) and os.access(path, os.R_OK):
+        with path.open("rb") as stream:
+            if stream.read(4).startswith((b"\x7fELF", b"MZ")):
+                return False
+    from engine.models.describe import is_model
+
+    return is_model(path)
