@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from engine.models import local, names
@@ -83,7 +83,7 @@ def lock_path(repo: str, file: HubFile) -> Path:
 
 
 @contextlib.contextmanager
-def locked(path: Path, progress: Progress) -> Iterator[None]:
+def locked(path: Path, waiting: Callable[[], None]) -> Iterator[None]:
     import filelock
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -92,7 +92,7 @@ def locked(path: Path, progress: Progress) -> Iterator[None]:
         try:
             lock.acquire(timeout=0.2)
         except filelock.Timeout:
-            progress(0, 0)
+            waiting()
     try:
         yield
     finally:
@@ -103,16 +103,17 @@ def is_intact(path: Path, file: HubFile, progress: Progress) -> bool:
     """Hashes a file once. A receipt vouches for it from then on, until its size or time changes."""
     if not path.is_file() or path.stat().st_size != file.size:
         return False
-    if file.sha256 is None or _recorded(path) == (file.sha256, _stamp(path)):
+    if file.sha256 is None or has_receipt(path, file):
         return True
-    digest = hashlib.sha256()
-    with path.open("rb") as stream:
-        while chunk := stream.read(1 << 23):
-            digest.update(chunk)
-            progress(stream.tell(), file.size)
-    if intact := digest.hexdigest() == file.sha256:
+    from feed.download import hash_file
+
+    if intact := hash_file(path, progress) == file.sha256:
         record(path, file.sha256)
     return intact
+
+
+def has_receipt(path: Path, file: HubFile) -> bool:
+    return path.is_file() and _recorded(path) == (file.sha256, _stamp(path))
 
 
 def record(path: Path, sha256: str) -> None:

@@ -15,9 +15,8 @@ from feed.findings import Finding, Fix
 from feed.target import Target
 from feed.text import size
 
-# Each token reads every active weight once, so these bound the time a token takes on an ordinary desktop's memory.
+# Each token reads every active weight once, so this bounds the time a token takes on an ordinary desktop's memory.
 MAX_CPU_BYTES_A_TOKEN = 2_600_000_000
-MAX_EXPERT_BYTES_A_TOKEN = 4_000_000_000
 MAX_CPU_DOWNLOAD = 6_000_000_000
 UNKNOWN_GPU_VRAM = 8_000_000_000
 """What a recommendation counts on from a GPU whose memory is unknown."""
@@ -109,7 +108,7 @@ def _runs_well(model: Model, its_plan: MemoryPlan, target: Target) -> bool:
             return not its_plan.findings and (not unknown or its_plan.vram <= UNKNOWN_GPU_VRAM)
         case "experts-on-cpu":
             on_cpu = sum(block.experts for block in shape.blocks[: its_plan.cpu_expert_layers])
-            return roomy and target.ram is not None and on_cpu * share <= MAX_EXPERT_BYTES_A_TOKEN
+            return roomy and target.ram is not None and on_cpu * share <= MAX_CPU_BYTES_A_TOKEN
         case "cpu":
             return roomy and model.size <= MAX_CPU_DOWNLOAD and shape.weights - idle <= MAX_CPU_BYTES_A_TOKEN
     return False

@@ -47,6 +47,10 @@ class _Entry(Struct, forbid_unknown_fields=True):
     files: tuple[HubFile, ...] = ()
     convert: bool = False
 
+    def given(self) -> Parameters:
+        metadata: dict[str, Value] = {f"{self.architecture}.{key}": value for key, value in self.parameters.items()}
+        return Parameters(metadata | {"general.architecture": self.architecture}, self.id)
+
 
 class _Document(Struct, forbid_unknown_fields=True):
     schema: int
@@ -54,24 +58,29 @@ class _Document(Struct, forbid_unknown_fields=True):
     model: list[_Entry]
 
 
-def _read(name: str) -> Family:
+def read_catalog(name: str) -> _Document:
     text = resources.files("engine.models").joinpath("data", f"{name}.toml").read_text("utf-8")
-    document = msgspec.convert(tomllib.loads(text), _Document)
-    models = (_model(name, entry, quant) for entry in document.model for quant in entry.quants)
-    return Family(name, document.title, tuple(models))
+    return msgspec.convert(tomllib.loads(text), _Document)
 
 
-def _model(family: str, entry: _Entry, quant: _Quant) -> Model:
-    metadata: dict[str, Value] = {f"{entry.architecture}.{key}": value for key, value in entry.parameters.items()}
-    metadata["general.architecture"] = entry.architecture
-    counts = estimate.parameter_counts(Parameters(metadata, entry.id), entry.tied)
+def _family(name: str) -> Family:
+    document = read_catalog(name)
+    return Family(name, document.title, tuple(model for entry in document.model for model in _models(name, entry)))
+
+
+def _models(family: str, entry: _Entry) -> list[Model]:
+    counts = estimate.parameter_counts(entry.given(), entry.tied)
+    return [_model(family, entry, quant, counts) for quant in entry.quants]
+
+
+def _model(family: str, entry: _Entry, quant: _Quant, counts: dict[str, int]) -> Model:
     total = round(quant.gigabytes * 1e9)
     return Model(
         id=f"{entry.id}:{quant.name.lower()}",
         title=entry.title if entry.convert else f"{entry.title} {quant.name}",
         family=family,
         size=sum(file.size for file in entry.files) or total,
-        shape=shape_of(metadata, estimate.estimated_tensors(counts, total, quant.dense_bits), entry.id),
+        shape=shape_of(entry.given().metadata, estimate.estimated_tensors(counts, total, quant.dense_bits), entry.id),
         estimated=not entry.files,
         shards=quant.shards,
         repo=entry.repo,
@@ -82,4 +91,4 @@ def _model(family: str, entry: _Entry, quant: _Quant) -> Model:
     )
 
 
-FAMILIES: dict[str, Family] = {name: _read(name) for name in ("deepseek", "qwen", "gemma", "smollm")}
+FAMILIES: dict[str, Family] = {name: _family(name) for name in ("deepseek", "qwen", "gemma", "smollm")}

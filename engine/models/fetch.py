@@ -22,7 +22,8 @@ def fetch(model: Model, progress: Progress = silent) -> Path:
         return Path(model.path)
     if model.convert and _is_converted(model):
         return _converted_path(model)
-    model = refine(model)
+    model = refine(model, lambda *_: progress(0, model.size))
+    assert model.repo and model.revision
     _require_space(model)
     paths, done = {}, 0
     for file in model.files:
@@ -30,7 +31,7 @@ def fetch(model: Model, progress: Progress = silent) -> Path:
         def advance(count: int, _: int, before: int = done) -> None:
             progress(before + count, model.size)
 
-        paths[file.name] = _fetch_file(model, file, advance)
+        paths[file.name] = _fetch_file(model.repo, model.revision, file, advance)
         done += file.size
         progress(done, model.size)
     if model.convert:
@@ -70,38 +71,25 @@ def _require_space(model: Model) -> None:
 
 def _missing(repo: str, revision: str, file: HubFile) -> int:
     blob = cache.blob_path(repo, file)
-    for path in (cache.snapshot_path(repo, revision, file), blob):
-        if path.is_file() and path.stat().st_size == file.size:
-            return 0
-    return max(file.size - download.resumable_bytes(blob), 0)
+    places = (cache.snapshot_path(repo, revision, file), blob, download.partial_path(blob))
+    present = [path.stat().st_size for path in places if path.is_file()]
+    return file.size - max((length for length in present if length <= file.size), default=0)
 
 
-def _fetch_file(model: Model, file: HubFile, progress: Progress) -> Path:
-    assert model.repo and model.revision
-    snapshot, blob = cache.snapshot_path(model.repo, model.revision, file), cache.blob_path(model.repo, file)
+def _fetch_file(repo: str, revision: str, file: HubFile, progress: Progress) -> Path:
+    snapshot, blob = cache.snapshot_path(repo, revision, file), cache.blob_path(repo, file)
     # Before the lock, so that a cache which may only be read still serves.
     if cache.is_intact(snapshot, file, progress):
         return snapshot
-    with cache.locked(cache.lock_path(model.repo, file), progress):
-        if cache.is_intact(snapshot, file, progress):
-            return snapshot
-        sha256 = file.sha256
-        if not (sha256 and cache.is_intact(blob, file, progress)):
-            if hub.is_offline() and snapshot.exists():
-                raise Untrusted(
-                    "trust.hash",
-                    f"{snapshot} does not match its SHA-256.",
-                    "Unset HF_HUB_OFFLINE and run this again to replace it.",
-                )
-            # One byte first: a refusal then gets the hub's own reason, and what to do about it.
-            hub.read_range(model.repo, model.revision, file, 0, 1)
-            url = hub.file_url(model.repo, model.revision, file.name)
-            sha256 = download.download(
-                url, blob, size=file.size, sha256=file.sha256, progress=progress, headers=hub.credentials()
-            )
-        cache.link(blob, snapshot)
-        cache.record(snapshot, sha256)
-        cache.name_main(model.repo, model.revision)
+    if hub.is_offline() and snapshot.exists():
+        advice = "Unset HF_HUB_OFFLINE, and run this again to replace it."
+        raise Untrusted("trust.hash", f"{snapshot} does not match its size and SHA-256.", advice)
+    with cache.locked(cache.lock_path(repo, file), lambda: progress(file.size - _missing(repo, revision, file), 0)):
+        if not cache.has_receipt(snapshot, file):
+            sha256 = hub.download_file(repo, revision, file, blob, progress)
+            cache.link(blob, snapshot)
+            cache.record(snapshot, sha256)
+            cache.name_main(repo, revision)
     return snapshot
 
 
@@ -121,7 +109,7 @@ def _convert(model: Model, paths: dict[str, Path], progress: Progress) -> Path:
     from engine.models import smollm
 
     destination = _converted_path(model)
-    with cache.locked(destination.with_name(".lock"), progress):
+    with cache.locked(destination.with_name(".lock"), lambda: progress(0, 0)):
         if not _is_converted(model):
             smollm.convert(paths, model.title, destination, progress)
     return destination

@@ -4,19 +4,25 @@ Requests carry the user's token and nothing else about them. They go through `fe
 huggingface_hub starts a download again from its first byte after a kill.
 """
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, TypeVar
 from urllib.parse import quote
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from engine.models.header import Header, read_header
 from engine.models.model import HubFile
 from feed import download
 from feed.catalog import Sha256
-from feed.failures import Failure, Fix
+from feed.failures import Failure, Untrusted
+from feed.findings import Fix
+from feed.progress import Progress
 
 MAX_DOCUMENT_BYTES = 20_000_000
 MAX_PAGES = 20
@@ -50,13 +56,17 @@ def endpoint() -> str:
 
 
 def is_offline() -> bool:
-    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    return _is_set("HF_HUB_OFFLINE")
 
 
-def credentials() -> dict[str, str]:
+def _is_set(name: str) -> bool:
+    return os.environ.get(name, "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def _credentials() -> dict[str, str]:
     from huggingface_hub import get_token
 
-    token = get_token()
+    token = None if _is_set("HF_HUB_DISABLE_IMPLICIT_TOKEN") else get_token()
     if token and not re.fullmatch(r"[!-~]+", token):
         raise Failure(
             "model.access",
@@ -70,13 +80,13 @@ def file_url(repo: str, revision: str, name: str) -> str:
     return f"{endpoint()}/{repo}/resolve/{revision}/{quote(name)}"
 
 
-def listing(repo: str) -> tuple[str, dict[str, HubFile]]:
+def listing(repo: str, progress: Progress) -> tuple[str, dict[str, HubFile]]:
     """The newest revision, and its files by name."""
     api = f"{endpoint()}/api/models/{repo}"
-    revision = _decode(_get(repo, f"{api}/revision/main", MAX_DOCUMENT_BYTES).body, _Revision, repo).sha
+    revision = _decode(_get(repo, f"{api}/revision/main", MAX_DOCUMENT_BYTES, progress).body, _Revision, repo).sha
     files, query = {}, "?recursive=true&expand=false"
     for _ in range(MAX_PAGES):
-        reply = _get(repo, f"{api}/tree/{revision}{query}", MAX_DOCUMENT_BYTES)
+        reply = _get(repo, f"{api}/tree/{revision}{query}", MAX_DOCUMENT_BYTES, progress)
         for entry in _decode(reply.body, list[_Entry], repo):
             if entry.type == "file" and _SAFE_NAME.fullmatch(entry.path):
                 files[entry.path] = _hub_file(entry)
@@ -101,36 +111,62 @@ def _hub_file(entry: _Entry) -> HubFile:
         return HubFile(entry.path, entry.size)
 
 
-def remote_header(repo: str, revision: str, file: HubFile) -> Header:
+def remote_header(repo: str, revision: str, file: HubFile, progress: Progress) -> Header:
+    url = file_url(repo, revision, file.name)
+
     def read(offset: int, length: int) -> bytes:
-        return read_range(repo, revision, file, offset, length)
+        end = offset + length
+        # A mirror that ignores the range sends the file from its start, so the limit must reach `end`.
+        reply = _get(repo, url, end, progress, Range=f"bytes={offset}-{end - 1}")
+        data = reply.body if reply.status == 206 else reply.body[offset:]
+        if len(data) != length:
+            raise _strange(repo, f"asked for {length:,} bytes of {file.name}, it sent {len(data):,}")
+        return data
 
     return read_header(read, file.size, f"{repo}/{file.name}")
 
 
-def read_range(repo: str, revision: str, file: HubFile, offset: int, length: int) -> bytes:
-    reply = _get(repo, file_url(repo, revision, file.name), length, Range=f"bytes={offset}-{offset + length - 1}")
-    if len(reply.body) != length or (reply.status != 206 and length != file.size):
-        raise _strange(repo, f"asked for {length} bytes of {file.name}, it sent {len(reply.body)}")
-    return reply.body
+def download_file(repo: str, revision: str, file: HubFile, destination: Path, progress: Progress) -> str:
+    """Returns the SHA-256 of what is now at `destination`."""
+    url = file_url(repo, revision, file.name)
+    try:
+        with _asking(repo) as token:
+            return download.download(
+                url, destination, size=file.size, sha256=file.sha256, progress=progress, headers=token
+            )
+    except Untrusted as error:
+        raise Untrusted(
+            "trust.hash",
+            f"{file.name} of {repo} did not arrive as its size and SHA-256 say, and was discarded.",
+            "Try again. If it still differs, a proxy or the mirror in HF_ENDPOINT is changing it.",
+            error.finding.evidence,
+        ) from error
 
 
-def require_online(what: str) -> None:
+def _get(repo: str, url: str, limit: int, progress: Progress, **headers: str) -> download.Reply:
+    with _asking(repo) as token:
+        return download.get(url, limit=limit, headers=token | headers, progress=lambda *_: progress(0, 0))
+
+
+@contextlib.contextmanager
+def _asking(repo: str) -> Iterator[dict[str, str]]:
+    """Gives the credentials for a request, and words its failure as one of the hub."""
     if is_offline():
         raise Failure(
             "model.access",
-            f"{what} is not in the model cache, and HF_HUB_OFFLINE forbids a download.",
+            f"This model of {repo} is not in the model cache, and HF_HUB_OFFLINE forbids a download.",
             "Unset HF_HUB_OFFLINE, point HF_HOME at the cache that has it, or give a GGUF's path to --model.",
         )
-
-
-def _get(repo: str, url: str, limit: int, **headers: str) -> download.Reply:
-    require_online(repo)
-    token = credentials()
-    reply = download.get(url, limit=limit, headers=token | headers)
-    if reply.status >= 300:
-        raise _refusal(repo, reply, bool(token))
-    return reply
+    token = _credentials()
+    try:
+        yield token
+    except download.NetworkFailure as error:
+        if error.status in (401, 403, 404, 451):
+            raise _refusal(repo, error, bool(token)) from error
+        if error.status is None and error.passing:
+            advice = f"Check the network and HTTPS_PROXY, then run this again to resume. Otherwise {_ELSEWHERE}."
+            raise Failure.of(replace(error.finding, fix=Fix(advice))) from error
+        raise
 
 
 def _decode(body: bytes, kind: type[T], repo: str) -> T:
@@ -149,7 +185,7 @@ def _strange(repo: str, evidence: str) -> Failure:
     )
 
 
-def _refusal(repo: str, reply: download.Reply, has_token: bool) -> Failure:
+def _refusal(repo: str, reply: download.NetworkFailure, has_token: bool) -> Failure:
     code, message = reply.headers.get("x-error-code", ""), reply.headers.get("x-error-message", "")
     evidence = [" ".join(filter(None, [f"HTTP {reply.status}", code, message[:300]]))]
     if code == "GatedRepo":
@@ -163,7 +199,5 @@ def _refusal(repo: str, reply: download.Reply, has_token: bool) -> Failure:
         # To an anonymous caller, the hub answers 401 for a repository that does not exist.
         advice = f"Check the name. If it is private, set HF_TOKEN; otherwise {_ELSEWHERE}."
         return Failure("model.access", f"The hub has no {repo}, or it is private.", advice, evidence)
-    if reply.status in (403, 451):
-        advice = f"If it is gated, accept its terms and set HF_TOKEN. If this network blocks it, {_ELSEWHERE}."
-        return Failure("model.access", f"Access to {repo} was refused.", advice, evidence)
-    return Failure("network.failed", f"The hub failed to answer about {repo}.", "Try again later.", evidence)
+    advice = f"If it is gated, accept its terms and set HF_TOKEN. If this network blocks it, {_ELSEWHERE}."
+    return Failure("model.access", f"Access to {repo} was refused.", advice, evidence)

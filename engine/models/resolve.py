@@ -14,6 +14,7 @@ from engine.models.families import FAMILIES
 from engine.models.header import Header
 from engine.models.model import HubFile, Model
 from feed.failures import BadInput, Failure
+from feed.progress import Progress, silent
 
 __all__ = ["Choice", "choices", "from_cache", "recommend", "refine", "resolve"]
 
@@ -27,7 +28,7 @@ _HUB_SPEC = re.compile(
 _FORMS = "--model takes a catalog id, owner/repo:quant, a GGUF file, or its folder."
 
 
-def resolve(spec: str, family: str | None) -> Model:
+def resolve(spec: str, family: str | None, progress: Progress = silent) -> Model:
     """Only an `owner/repo:quant` that is in neither the catalog nor the cache asks the hub."""
     if family is not None:
         family_named(family)
@@ -41,7 +42,7 @@ def resolve(spec: str, family: str | None) -> Model:
     match = _HUB_SPEC.fullmatch(typed)
     # A mistyped path is not sent to the hub.
     if match and (match["host"] or match["quant"] or not (names.is_gguf(typed) or path.parent.is_dir())):
-        return _from_hub(match["repo"], unquote(match["file"]) if match["file"] else match["quant"], family)
+        return _from_hub(match["repo"], unquote(match["file"]) if match["file"] else match["quant"], family, progress)
     if typed.startswith(("http://", "https://")):
         raise BadInput("input.usage", f"{typed} is not a model on the main branch of a hub repository.", _FORMS)
     if names.is_gguf(typed) or "/" in typed or "\\" in typed:
@@ -51,13 +52,13 @@ def resolve(spec: str, family: str | None) -> Model:
     raise BadInput("input.usage", f"The catalog has no model called {typed!r}.", _FORMS, near or known)
 
 
-def refine(model: Model) -> Model:
+def refine(model: Model, progress: Progress = silent) -> Model:
     """The model with its real files, hashes and shape at one revision: from the cache, else by range requests."""
     model = from_cache(model)
     if model.path or model.files:
         return model
     assert model.repo
-    revision, files, headers = _look_up(model.repo, model.quant)
+    revision, files, headers = _look_up(model.repo, model.quant, progress)
     return _settled(model, revision, files, headers)
 
 
@@ -89,8 +90,8 @@ def _from_catalog(spec: str) -> Model | None:
     return next(iter(picked if quant else picked or listed), None)
 
 
-def _from_hub(repo: str, quant: str | None, family: str | None) -> Model:
-    revision, files, headers = _cached(repo, quant or USUAL_QUANT) or _look_up(repo, quant)
+def _from_hub(repo: str, quant: str | None, family: str | None, progress: Progress) -> Model:
+    revision, files, headers = _cached(repo, quant or USUAL_QUANT) or _look_up(repo, quant, progress)
     title = names.stem(files[0].name)
     shape = local.joined_shape(headers, f"{repo}/{files[0].name}")
     quant = quant or files[0].name
@@ -120,17 +121,19 @@ def _cached(repo: str, quant: str) -> _Found | None:
     return revision, files, headers
 
 
-def _look_up(repo: str, quant: str | None) -> _Found:
-    from concurrent.futures import ThreadPoolExecutor
-
+def _look_up(repo: str, quant: str | None, progress: Progress) -> _Found:
     from engine.models import hub
+    from feed.workers import Tally, side_by_side
 
-    revision, listing = hub.listing(repo)
+    revision, listing = hub.listing(repo, progress)
     files = _pick(repo, quant, listing)
-    first = hub.remote_header(repo, revision, files[0])
-    with ThreadPoolExecutor(4) as pool:
-        others = list(pool.map(lambda file: hub.remote_header(repo, revision, file), files[1:]))
-    return revision, files, [first, *others]
+    tally = Tally(1 for _ in files)
+    headers = side_by_side(
+        lambda index: hub.remote_header(repo, revision, files[index], tally.meter(index)),
+        [tally],
+        lambda: progress(0, 0),
+    )
+    return revision, files, headers
 
 
 def _pick(repo: str, quant: str | None, listing: Mapping[str, HubFile]) -> tuple[HubFile, ...]:

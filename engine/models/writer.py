@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from feed.progress import Progress, silent
 
 Floats = NDArray[np.float32]
+_PRECISE = ("ffn_gate_inp.weight", "conv1d.weight")
 
 
 class Weights(NamedTuple):
@@ -24,8 +25,8 @@ class Weights(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[np.generic]:
-        """Engines multiply by norms and routers in full precision, and refuse them in any other."""
-        return np.dtype(np.float32 if len(self.shape) == 1 or "ffn_gate_inp" in self.name else np.float16)
+        """Engines multiply by norms, routers and convolutions in full precision, and refuse them in any other."""
+        return np.dtype(np.float32 if len(self.shape) == 1 or self.name.endswith(_PRECISE) else np.float16)
 
     @property
     def size(self) -> int:

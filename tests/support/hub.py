@@ -25,11 +25,13 @@ class Repo:
     """Makes it gated: anybody sees the names, and only this token gets hashes and files."""
     refused: bool = False
     """Answers 403, as a filtering proxy does."""
+    pinned: str | None = None
+    """A revision to claim, instead of one that follows from the files."""
 
     @property
     def revision(self):
         listing = sorted((name, hashlib.sha256(data).hexdigest()) for name, data in self.files.items())
-        return hashlib.sha1(repr(listing).encode()).hexdigest()
+        return self.pinned or hashlib.sha1(repr(listing).encode()).hexdigest()
 
 
 class Hub:
