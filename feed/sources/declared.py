@@ -1,0 +1,33 @@
+"""What the name of a build says about it. A name is a claim, to be checked once the bytes are here."""
+
+import re
+
+from msgspec import Struct
+
+from feed.binaries.names import backend_in
+from feed.catalog import Backend, Offer
+
+_TOOLKIT = re.compile(r"(?<![a-z])cu(?:da)?[_-]?(?:cu)?(\d\d)\.?(\d)?")
+
+
+class Declared(Struct, frozen=True):
+    """An offer that has not been measured."""
+
+    offer: Offer
+    toolkit: tuple[int, int] | None = None
+    """The CUDA toolkit that its name says it was built with."""
+
+
+def backend_named(name: str) -> Backend | None:
+    return backend_in(name) or ("vulkan" if "vulkan" in name.lower() else None)
+
+
+def toolkit_named(name: str) -> tuple[int, int] | None:
+    """(12, 4) of `cuda-12.4`, `cuda_124` and `cu12.4.1`; (13, 0) of `cuda13`."""
+    match = _TOOLKIT.search(name.lower())
+    return (int(match[1]), int(match[2] or 0)) if match else None
+
+
+def as_name(text: str) -> str:
+    """The nearest `catalog.Name`. A long one keeps its end, which holds a file's type."""
+    return re.sub(r"[^A-Za-z0-9_.+!-]+", "_", text)[-160:].lstrip(".+!-") or "_"

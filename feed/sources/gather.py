@@ -1,0 +1,124 @@
+"""Picks a build's own files out of the folder that it lies in, which may be a whole checkout with models in it."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from feed.failures import BadInput
+
+SERVERS = {"llama-server": "llama.cpp", "ollama": "ollama", "ds4-server": "ds4", "ds4": "ds4", "strata": "strata"}
+MAX_ENTRIES = 500_000
+
+_TOOLS = re.compile(r"(?:llama-(?:server|cli)|ollama|ds4[\w-]*|strata[\w-]*)(?:\.exe)?")
+_LIBRARY = re.compile(r".+\.(?:so(?:\.\d+)*|dll|dylib)", re.IGNORECASE)
+_ENGINE_LIBRARY = re.compile(r"lib(?:ggml|llama|mtmd|ds4|strata).*")
+_KERNELS = (".metal", ".metallib", ".hsaco", ".co", ".dat")
+_MODELS = (".gguf", ".safetensors", ".pt", ".pth", ".ckpt", ".onnx", ".part", ".incomplete")
+_SOURCE_SIGNS = (".git", "CMakeLists.txt", "CMakeCache.txt", "Makefile", "go.mod", "Cargo.toml")
+_SKIPPED_FOLDERS = ("CMakeFiles", "node_modules", "__pycache__", "models", "blobs")
+_PROGRAM_MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
+
+
+def gather(path: Path, into: Path) -> None:
+    """Fill `into` with what it takes to run the program or build folder `path`."""
+    root, files = _of_folder(path) if path.is_dir() else _of_program(path)
+    if not files:
+        raise BadInput("package.invalid", f"{path} holds no program or library.", "Build the engine first.")
+    chosen = {file: into / file.relative_to(root) for file in files}
+    for file, copy in chosen.items():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        real = Path(os.path.realpath(file))
+        # The packer follows a link that leaves its folder, and keeps one that stays, so nothing is copied twice.
+        with suppress(OSError):
+            copy.symlink_to(chosen[real] if real != file and real in chosen else real)
+        if not copy.is_symlink():
+            shutil.copy2(file, copy)
+
+
+def server_engine(name: str) -> str | None:
+    return SERVERS.get(name.removesuffix(".exe"))
+
+
+def _of_program(program: Path) -> tuple[Path, list[Path]]:
+    """With the libraries beside it, and the engine's own in the `lib` next to its `bin`."""
+    program = program.resolve()
+    folder = program.parent
+    root = folder.parent if folder.name == "bin" else folder
+    beside = [path for path in folder.iterdir() if _is_library(path) or path.suffix in (".metal", ".metallib")]
+    own = [path for name in ("lib", "lib64") for path in (root / name).glob("lib*") if _ENGINE_LIBRARY.match(path.name)]
+    plug_ins = _walk(root / "lib" / "ollama") if server_engine(program.name) == "ollama" else ()
+    files = [program, *beside, *filter(_is_library, own), *plug_ins]
+    return root, [path for path in dict.fromkeys(files) if path.is_file()]
+
+
+def _of_folder(folder: Path) -> tuple[Path, list[Path]]:
+    root = folder.resolve()
+    files = [path for path in _walk(root) if not _is_model(path)]
+    servers = [path for path in files if server_engine(path.name) and _is_program(path)]
+    if len({path.resolve().parent for path in servers}) > 1:
+        raise BadInput(
+            "input.usage",
+            f"{folder} holds more than one build.",
+            "Name the folder of the one that you mean.",
+            [str(path) for path in servers[:10]],
+        )
+    if not any((root / sign).exists() for sign in _SOURCE_SIGNS):
+        return root, files
+    # A checkout or build tree: only what runs. Beside a known server, not the dozens of tests and examples either.
+    programs = [path for path in files if _is_program(path) and (not servers or _TOOLS.fullmatch(path.name))]
+    builds = {path.parent for path in files if path.name == "CMakeCache.txt"}
+    foreign = [build for build in builds if servers and not servers[0].is_relative_to(build)]
+    # ollama's program is built by Go, outside the CMake tree that holds its libraries.
+    if not any(server.is_relative_to(build) for server in servers for build in builds):
+        foreign = []
+    support = [path for path in files if _is_library(path) or path.suffix in _KERNELS]
+    kept = (path for path in [*programs, *support] if not any(map(path.is_relative_to, foreign)))
+    return root, list(dict.fromkeys(kept))
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    entries = 0
+    for parent, folders, names in os.walk(root):
+        entries += len(folders) + len(names)
+        if entries > MAX_ENTRIES:
+            raise BadInput(
+                "input.usage",
+                f"{root} holds over {MAX_ENTRIES:,} entries.",
+                "Name the folder that holds only the build.",
+            )
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not (
+                name.startswith(".") or name in _SKIPPED_FOLDERS or os.path.exists(Path(parent, name, "pyvenv.cfg"))
+            )
+        )
+        yield from (Path(parent, n) for n in sorted(names) if not n.startswith(".") and os.path.isfile(Path(parent, n)))
+
+
+def _is_library(path: Path) -> bool:
+    return bool(_LIBRARY.fullmatch(path.name))
+
+
+def _is_program(path: Path) -> bool:
+    if path.suffix.lower() == ".exe":
+        return True
+    if path.suffix in (".o", ".obj", ".cubin") or _is_library(path):
+        return False
+    start = _start(path)
+    return start in _PROGRAM_MAGIC or (start.startswith(b"#!") and server_engine(path.name) is not None)
+
+
+def _is_model(path: Path) -> bool:
+    return path.suffix.lower() in _MODELS or _start(path) == b"GGUF"
+
+
+def _start(path: Path) -> bytes:
+    try:
+        with path.open("rb") as stream:
+            return stream.read(4)
+    except OSError:
+        return b""

@@ -1,0 +1,103 @@
+"""A build on this machine: an archive, a program or a build folder."""
+
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from feed import archives
+from feed.binaries.measure import Measurement, measure
+from feed.binaries.records import ANY_PLATFORM
+from feed.catalog import File, Offer, Package
+from feed.download import cached_path, download, download_cache, hash_file
+from feed.failures import BadInput
+from feed.progress import Progress, silent
+from feed.sources.declared import as_name
+from feed.sources.gather import SERVERS, gather, server_engine
+from feed.sources.measuring import build_name, measure_archives
+from feed.spellings import parse_platform
+
+UNKNOWN_VERSION = "local"
+
+_VERSION = re.compile(r"(?:^|[-_])(?:b(\d{3,6})|v?(\d+\.\d+\.\d+))(?=[-_.]|$)|^llama\.cpp-(\d{3,6})-")
+_TOOLKIT = re.compile(r"(?:cuda|cu|rocm|ubuntu)[-_]?[\d.]+", re.IGNORECASE)
+
+
+def local_offer(path: Path, *, engine: str | None = None, progress: Progress = silent) -> Offer:
+    """Measured and pinned like any other package. What is not an archive yet is packed into the download cache."""
+    with tempfile.TemporaryDirectory(prefix="engine-doctor-") as scratch:
+        archive, root = as_archive(path, Path(scratch)), Path(scratch, "unpacked")
+        measurement, size = measure_archives([archive], root, label=str(path), progress=progress)
+        file = describe_file(archive, progress)
+        if archive != path:
+            packed, archive = archive, cached_path(file, download_cache())
+            download(str(packed), archive, size=file.size, sha256=file.sha256)
+        engine = as_name(engine or _engine_in(root))
+    package = package_of(measurement, [replace(file, path=archive.name)], size, engine=engine, version=_version(path))
+    return Offer(package=package, feed=str(path), trust="local", base=os.path.abspath(archive.parent))
+
+
+def as_archive(path: Path, scratch: Path) -> Path:
+    """`path` if it is an archive, or else one made of it in `scratch`."""
+    if not (path.is_file() or path.is_dir()):
+        raise BadInput("input.unreadable", f"{path} is not a file or a folder.", "Check the path.")
+    if path.is_file():
+        if archives.is_archive(path):
+            return path
+        _require_binary(path)
+    place = Path(tempfile.mkdtemp(dir=scratch))
+    gather(path, place / "files")
+    archive = place / as_name(f"{Path(os.path.abspath(path)).name or 'build'}.tar.gz")
+    archives.pack_folder(place / "files", archive)
+    return archive
+
+
+def describe_file(path: Path, progress: Progress = silent) -> File:
+    return File(name=as_name(path.name), size=path.stat().st_size, sha256=hash_file(path, progress))
+
+
+def package_of(
+    measurement: Measurement,
+    files: Sequence[File],
+    size: int,
+    *,
+    engine: str,
+    version: str,
+    platform: str | None = None,
+) -> Package:
+    """`platform` stands in where no binary tells it; by default it is this machine's."""
+    needs = measurement.needs
+    if needs.platform == ANY_PLATFORM:
+        needs = replace(needs, platform=platform or this_platform())
+    return Package(
+        engine=engine, version=version, build=build_name(needs), needs=needs, files=tuple(files), unpacked_size=size
+    )
+
+
+def this_platform() -> str:
+    import platform
+
+    return parse_platform(f"{platform.system()}-{platform.machine()}")
+
+
+def _require_binary(path: Path) -> None:
+    """Raises the readers' own error for a file that is neither a binary nor a known server's script."""
+    if not server_engine(path.name):
+        measure(path)
+
+
+def _engine_in(root: Path) -> str:
+    present = {server_engine(path.name) for path in root.rglob("*") if path.is_file()}
+    # ollama carries a llama-server of its own.
+    for engine in sorted(SERVERS.values(), key=lambda engine: engine != "ollama"):
+        if engine in present:
+            return engine
+    return "unknown"
+
+
+def _version(path: Path) -> str:
+    match = _VERSION.search(_TOOLKIT.sub("", Path(os.path.abspath(path)).name))
+    return next(filter(None, match.groups())) if match else UNKNOWN_VERSION

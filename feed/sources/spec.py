@@ -1,0 +1,119 @@
+"""Reads what `--from` and `feed import` are given, and narrows a source's builds to those worth downloading."""
+
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from feed import hardware
+from feed.catalog import Offer
+from feed.failures import BadInput, Failure
+from feed.progress import Progress, silent
+from feed.selection import select
+from feed.sources.declared import Declared
+from feed.target import Target
+
+DEFAULT_ENGINE = "llama.cpp"
+
+_FORMS = "conda:CHANNEL[::PACKAGE[=VERSION]], github:OWNER/REPO[@TAG], or strata:URL_OR_DIR with --key FILE"
+_KIND = re.compile(r"(conda|github|strata):(?!:)(.*)", re.IGNORECASE | re.DOTALL)
+_REPOSITORY = re.compile(
+    r"(?:(?:https?://)?(?:www\.)?github\.com/)?(?P<owner>[A-Za-z0-9][\w-]*)/(?P<repo>\.?\w[\w.-]*?)(?:\.git)?"
+    r"(?:@(?P<at>\S+)|/releases(?:/latest|/tag/(?P<tag>[^\s?#]+?))?)?/?",
+    re.ASCII,
+)
+_CHANNEL = re.compile(r"(?P<channel>.+?)(?:::(?P<wanted>[^/\]]+))?")
+
+
+def offers_from(
+    spec: str, target: Target, *, engine: str | None = None, key: Path | None = None, progress: Progress = silent
+) -> tuple[Offer, ...]:
+    """A source's builds for this machine, likeliest first. Their needs are only declared: see `measure_staged`."""
+    builds = declared_builds(spec, target.platform, engine=engine, key=key, progress=progress)
+    cards = [gpu.arch for gpu in target.gpus if gpu.arch.startswith("sm_")]
+    offers: dict[str, Offer] = {}
+    for build in sorted(builds, key=lambda build: _preference(build, target, bool(cards))):
+        # A CUDA 13 build cannot hold code for Pascal, whatever the driver supports.
+        if build.toolkit and cards and not build.offer.package.needs.archs and not _reaches(build.toolkit, cards):
+            continue
+        offers.setdefault(build.offer.package.id, build.offer)
+    if not offers:
+        raise Failure(
+            "arch.toolkit-unsupported",
+            f"Every build of {spec} was made with a CUDA toolkit that cannot target {', '.join(dict.fromkeys(cards))}.",
+            "Name another version of it, or build the engine with a toolkit that can.",
+            [build.offer.package.label for build in builds],
+        )
+    return tuple(offers.values())
+
+
+def offers_to_import(
+    spec: str, target: Target, *, narrow: bool, engine: str | None = None, key: Path | None = None
+) -> tuple[Offer, ...]:
+    """All of a source's builds for the platform or, with `narrow`, those that may fit the machine."""
+    if not narrow:
+        offers: dict[str, Offer] = {}
+        for build in declared_builds(spec, target.platform, engine=engine, key=key):
+            offers.setdefault(build.offer.package.id, build.offer)
+        return tuple(offers.values())
+    selection = select(offers_from(spec, target, engine=engine, key=key), target)
+    if not selection.candidates:
+        raise Failure.of(*selection.findings)
+    return tuple(candidate.offer for candidate in selection.candidates)
+
+
+def declared_builds(
+    spec: str, platform: str, *, engine: str | None = None, key: Path | None = None, progress: Progress = silent
+) -> list[Declared]:
+    kind, where = _split(spec.strip(), has_key=key is not None)
+    if (kind == "strata") != (key is not None):
+        raise BadInput(
+            "input.usage",
+            "A Strata feed needs its publisher's public key." if key is None else "--key is for Strata feeds only.",
+            "Pass the key with --key FILE." if key is None else "Leave it out. A signed feed is added with `feed add`.",
+        )
+    if key is not None:
+        from feed.sources.strata import strata_builds
+
+        builds = strata_builds(where, key, platform, spec)
+        if mine := [build for build in builds if build.offer.package.needs.platform == platform]:
+            return mine
+        found = sorted({build.offer.package.needs.platform for build in builds})
+        raise Failure("package.none", f"{spec} has no package for {platform}.", "Try another source.", found)
+    if kind == "github" and (match := _REPOSITORY.fullmatch(where)):
+        from feed.sources.github import github_builds
+
+        tag = match["at"] or unquote(match["tag"] or "") or None
+        repository = f"{match['owner']}/{match['repo']}"
+        tag = None if tag == "latest" else tag
+        return github_builds(repository, tag, engine or match["repo"].lower(), platform, spec, progress)
+    if kind == "conda" and (match := _CHANNEL.fullmatch(where)):
+        from feed.sources.conda import conda_builds
+
+        return conda_builds(match["channel"], match["wanted"] or engine or DEFAULT_ENGINE, platform, spec, progress)
+    raise BadInput("input.usage", f"{spec!r} does not name a source.", f"Write it as {_FORMS}.")
+
+
+def _split(spec: str, *, has_key: bool) -> tuple[str, str]:
+    """The kind of source and its place. Without a prefix, the place's shape tells the kind."""
+    if match := _KIND.fullmatch(spec):
+        return match[1].lower(), match[2]
+    folder = Path(spec.partition("::")[0])
+    if has_key or spec.endswith(".json") or (folder / "strata-feed.json").exists():
+        return "strata", spec
+    if "github.com/" in spec or (_REPOSITORY.fullmatch(spec) and not folder.exists()):
+        return "github", spec
+    if folder.is_file():
+        raise BadInput("input.usage", f"{spec} is a file, not a source of builds.", "Pass it to `setup --package`.")
+    return "conda", spec
+
+
+def _reaches(toolkit: tuple[int, int], cards: list[str]) -> bool:
+    """Only too new a toolkit rules a card out: an older one can still reach it through PTX."""
+    return any((hardware.about(card).last_toolkit or toolkit) >= toolkit for card in cards)
+
+
+def _preference(build: Declared, target: Target, has_nvidia: bool) -> tuple[bool, bool, tuple[int, int]]:
+    """The newest toolkit that the driver knows comes first. A newer one runs only with machine code for the GPU."""
+    major, minor = build.toolkit or (0, 0)
+    useless = build.offer.package.needs.backend == "cuda" and not has_nvidia
+    return useless, target.cuda is not None and (major, minor) > target.cuda, (-major, -minor)

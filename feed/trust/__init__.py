@@ -1,0 +1,1 @@
+"""Signed feeds: TUF repositories whose one target is the catalog."""

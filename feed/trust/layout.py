@@ -1,0 +1,74 @@
+"""Where a feed keeps its documents, and how large each may be. This is a stored format."""
+
+from msgspec import Struct
+
+from feed.catalog import Catalog, File
+from feed.failures import BadInput
+from feed.files import decode_document
+
+ROOT = "root.json"
+"""A copy of the newest root, for people to hand out. No client reads it from the feed."""
+TIMESTAMP = "metadata/timestamp.json"
+CATALOG = "catalog.json"
+"""The catalog's name in the targets metadata."""
+MIRROR = "mirror.json"
+
+METADATA_LIMIT = 512_000
+CATALOG_LIMIT = 16_000_000
+MAX_NEW_ROOTS = 256
+
+
+class MirrorNote(Struct, frozen=True, kw_only=True):
+    """Marks a folder as a mirror. It needs no signature: it says only which pinned files are at hand."""
+
+    schema: int = 1
+    files: tuple[str, ...] = ()
+    """By SHA-256."""
+
+
+def metadata_path(role: str, version: int) -> str:
+    return f"metadata/{version}.{role}.json"
+
+
+def catalog_path(sha256: str) -> str:
+    return f"targets/{sha256}.{CATALOG}"
+
+
+def archive_path(file: File) -> str:
+    """The hash names the folder, so that the archive keeps its own name and is never replaced."""
+    return f"packages/{file.sha256[:16]}/{file.name}"
+
+
+def held_in_feed(file: File) -> File:
+    """`file`, as kept in a feed's or a mirror's own folder."""
+    return File(name=file.name, size=file.size, sha256=file.sha256, path=archive_path(file))
+
+
+def decode_catalog(data: bytes, origin: str) -> Catalog:
+    catalog = decode_document(data, Catalog, "catalog", f"The catalog of {origin}")
+    for package in catalog.packages:
+        for file in package.files:
+            if fault := _misplaced(file):
+                raise BadInput(
+                    "package.invalid",
+                    f"The catalog of {origin} is not valid: {file.name} of {package.label} {fault}.",
+                    "Tell the feed's publisher.",
+                )
+    return catalog
+
+
+def stays_inside(path: str) -> bool:
+    """Whether a relative path names something under its base, on every platform."""
+    return not any(part in ("", ".", "..") or set(part) & set("\\:\0") for part in path.split("/"))
+
+
+def _misplaced(file: File) -> str | None:
+    if sum(place is not None for place in (file.path, file.url, file.channel)) != 1:
+        return "needs exactly one of path, url and channel"
+    if file.path is not None and not stays_inside(file.path):
+        return "has a path that leaves the feed"
+    if file.url is not None and not file.url.startswith(("https://", "http://")):
+        return "has a URL that is not HTTP"
+    if file.channel is not None and file.subdir is None:
+        return "names a channel but no subdir"
+    return None

@@ -1,0 +1,137 @@
+"""All the feeds of this machine, as one list of offers."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from feed.advisories import Advisory
+from feed.catalog import Catalog, Offer, Package
+from feed.failures import Failure, Untrusted
+from feed.findings import Finding, Fix
+from feed.trust import bundled, layout
+from feed.trust.state import BUNDLED, Subscription, added_names, read_subscription
+
+
+class Listing(Struct, frozen=True):
+    offers: tuple[Offer, ...] = ()
+    """Revoked packages are among them, so that selection can say why they are not used."""
+    advisories: tuple[Advisory, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    """Warnings and notes, such as a feed that could not be reached."""
+
+
+def bundled_catalog() -> Catalog:
+    return bundled.read_bundled()
+
+
+def load(name: str | None = None, *, refresh: bool = True) -> Listing:
+    """The offers of one feed, or of all. Without `refresh`, the network is not used and expiry is not checked."""
+    if name == BUNDLED:
+        catalog = bundled_catalog()
+        offers = (Offer(package=package, feed=BUNDLED, trust="signed") for package in catalog.packages)
+        return Listing(tuple(offers), catalog.advisories)
+    if name is not None:
+        return _load_added(name, refresh, alone=True)
+    # Added feeds come first, so that a mirror serves its files in place of the address that the bundled feed names.
+    return _merge([*(_load_added(added, refresh, alone=False) for added in added_names()), load(BUNDLED)])
+
+
+def listing_of(subscription: Subscription) -> Listing:
+    name = subscription.name
+    catalog = subscription.copy.catalog(f"feed {name}")
+    packages, notes = catalog.packages, []
+    if subscription.mirrored is not None:
+        held = set(subscription.mirrored)
+        packages = tuple(
+            replace(package, files=tuple(map(layout.held_in_feed, package.files)))
+            for package in packages
+            if package.revoked is not None or all(file.sha256 in held for file in package.files)
+        )
+        if absent := len(catalog.packages) - len(packages):
+            summary = f"Feed {name} is a mirror that lacks {absent} of its origin's {len(catalog.packages)} packages."
+            notes.append(Finding("package.none", "info", summary))
+    offers = (Offer(package=package, feed=name, trust="signed", base=subscription.location) for package in packages)
+    return Listing(tuple(offers), catalog.advisories, tuple(notes))
+
+
+def revocation(listing: Listing, package: Package) -> Finding | None:
+    """The warning for an installed package whose bytes a feed has withdrawn, wherever they were installed from."""
+    for offer in listing.offers:
+        if offer.package.revoked is not None and contents(offer.package) == contents(package):
+            return Finding(
+                "trust.revoked",
+                "warning",
+                f"The installed {package.label} has been revoked by feed {offer.feed}.",
+                (f"reason: {offer.package.revoked}",),
+                Fix("Install another package in its place.", ("doctor update",)),
+            )
+    return None
+
+
+def contents(package: Package) -> frozenset[str]:
+    """A package's bytes, whatever it is called."""
+    return frozenset(file.sha256 for file in package.files)
+
+
+def _load_added(name: str, refresh: bool, *, alone: bool) -> Listing:
+    """Among other feeds, one that is out of reach is left out. One that answers with something false never is."""
+    try:
+        if not refresh:
+            return listing_of(read_subscription(name))
+        from feed.trust import client
+
+        try:
+            return listing_of(client.update(name))
+        except Failure as failure:
+            if failure.finding.id != "network.failed":
+                raise
+            unreachable = failure.finding
+    except Failure as failure:
+        if alone:
+            raise
+        if isinstance(failure, Untrusted):
+            way_out = f"{failure.finding.fix.text} To go on without it, pass --feed or run `doctor feed remove {name}`."
+            raise Untrusted.of(replace(failure.finding, fix=Fix(way_out))) from failure
+        return _left_out(name, failure.finding)
+    try:
+        return _last_copy(name, unreachable)
+    except Untrusted as stale:
+        cause = replace(stale.finding, evidence=(unreachable.summary, *stale.finding.evidence))
+        if alone:
+            raise Untrusted.of(cause) from stale
+        return _left_out(name, cause)
+
+
+def _last_copy(name: str, unreachable: Finding) -> Listing:
+    from feed.trust import client
+
+    subscription = client.offline(name)
+    listing = listing_of(subscription)
+    warning = Finding(
+        "network.failed",
+        "warning",
+        f"Feed {name} cannot be reached. Using its last copy, valid until {subscription.copy.expires:%Y-%m-%d}.",
+        (unreachable.summary, *unreachable.evidence),
+        Fix("Newer packages and revocations are not seen until it can be reached.", ("doctor feed update",)),
+    )
+    return replace(listing, findings=(warning, *listing.findings))
+
+
+def _left_out(name: str, cause: Finding) -> Listing:
+    return Listing(findings=(replace(cause, severity="warning", summary=f"Feed {name} is left out. {cause.summary}"),))
+
+
+def _merge(listings: list[Listing]) -> Listing:
+    """One offer a package. Bytes that any feed has revoked are revoked in all."""
+    everything = [offer for listing in listings for offer in listing.offers]
+    revoked = {contents(o.package): o.package.revoked for o in everything if o.package.revoked is not None}
+    offers: dict[tuple[str, tuple[str, ...]], Offer] = {}
+    for offer in everything:
+        if (reason := revoked.get(contents(offer.package))) is not None:
+            offer = replace(offer, package=replace(offer.package, revoked=reason))
+        offers.setdefault((offer.package.id, offer.package.families), offer)
+    advisories: dict[str, Advisory] = {}
+    for listing in listings:
+        for advisory in listing.advisories:
+            advisories.setdefault(advisory.id, advisory)
+    findings = (finding for listing in listings for finding in listing.findings)
+    return Listing(tuple(offers.values()), tuple(advisories.values()), tuple(findings))
