@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from feed.catalog import Catalog
-from feed.failures import BadInput, Failure
+from feed.failures import BadInput, Failure, NewerFormat
 from feed.files import home, read_document, to_json, write_atomically
 from feed.trust import layout
 
@@ -82,6 +82,8 @@ def read_subscription(name: str) -> Subscription:
     path = state_file(name)
     try:
         subscription = read_document(path, Subscription, "feed record", limit=_STATE_LIMIT)
+    except NewerFormat:
+        raise
     except BadInput as error:
         raise _damaged(name, error.finding.summary) from error
     copy = subscription.copy
