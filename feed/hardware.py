@@ -68,6 +68,11 @@ def about(arch: str) -> Arch:
     return ARCHS.get(chip_of(arch), _UNKNOWN)
 
 
+def arm_only(arch: str) -> bool:
+    """Jetson and Spark GPUs are part of an Arm processor."""
+    return arch.startswith("sm_") and about(arch).integrated
+
+
 def toolkits_for(arch: str) -> tuple[Version, ...]:
     """The CUDA toolkits, from 9.0 on, that can build for `arch`, oldest first."""
     row = about(arch)

@@ -3,9 +3,11 @@
 import re
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from feed import hardware
 from feed.arch import Fit, Verdict, fit, worst
-from feed.catalog import Needs
+from feed.catalog import Needs, Offer
 from feed.findings import FindingId
 from feed.target import Gpu, Target
 
@@ -34,6 +36,23 @@ def judge(needs: Needs, target: Target) -> Judgement:
     verdict = worst(each.verdict for each in fits)
     deciding = [each for each in fits if each.verdict == verdict]
     return Judgement(verdict, fits, "; ".join(dict.fromkeys(each.reason for each in deciding)), deciding[0].cause)
+
+
+def judge_offer(offer: Offer, target: Target) -> Judgement:
+    """Like `judge`, but an upstream build that declares no archs may hold any that its toolkit can build for."""
+    needs = offer.package.needs
+    if needs.archs or needs.backend not in _BACKENDS or offer.measured:
+        return judge(needs, target)
+    possible = tuple(
+        gpu.arch
+        for gpu in target.gpus
+        if gpu.arch.startswith("sm_") == (needs.backend == "cuda")
+        and (hardware.about(gpu.arch).last_toolkit or (99, 0)) >= (needs.min_cuda or (0, 0))
+    )
+    hoped = judge(replace(needs, archs=possible), target)
+    unknown = Fit("compatible", None, "its GPU code is unknown until it is downloaded")
+    fits = tuple(each if each.verdict == "none" else unknown for each in hoped.fits)
+    return replace(hoped, fits=fits) if hoped.verdict == "none" else Judgement(unknown.verdict, fits, unknown.reason)
 
 
 def _numbers(version: str) -> list[int]:

@@ -54,18 +54,13 @@ def products_named(name: str) -> dict[str, str]:
         return {}
     if found := _within(typed):
         return found
-    model = tuple(word for word in typed if word not in {"NVIDIA", "AMD", "GEFORCE", "RADEON", "RTX", "GTX"})
-    if not model:
+    model = tuple(word for word in typed if word not in {"NVIDIA", "AMD", "GEFORCE", "RADEON", "RTX"})
+    if not model or not model[0].isdigit():
         return {}
-    # A series that was left out may be any, but one that was typed is kept: there is no RTX 1080.
-    for series in [word for word in typed if word in {"RTX", "GTX"}] or SERIES:
-        found |= _within((series, *model))
-    if found:
-        return found
-    # Too little was typed to settle it, as in "RTX 5000" or "TITAN X": every product with those words is meant.
-    if len(typed) > 1 or typed[0].isalpha() or len(typed[0]) > 3:
-        wanted = set(typed) - {"NVIDIA", "AMD", "GEFORCE"}
-        for listed, labels in _products().items():
-            if wanted <= set(listed):
-                found |= labels
+    if "RTX" not in typed:
+        return {label: arch for series in SERIES for label, arch in _within((series, *model)).items()}
+    # Workstation numbers come round again with each generation, so "RTX 5000" means all that bear the number.
+    for listed, labels in _products().items():
+        if {"RTX", model[0]} <= set(listed):
+            found |= {label: arch for label, arch in labels.items() if arch not in found.values()}
     return found

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from feed import hardware
 from feed.arch import Fit, driver_wanted, fit, sort_archs
 from feed.catalog import Package
@@ -12,6 +14,11 @@ from feed.target import Gpu, Target
 
 Unfit = Sequence[tuple[Package, Judgement]]
 """The packages that were wanted, but run on nothing here."""
+
+Excluded = Sequence[tuple[Package, FindingId | None, str]]
+"""Every package, with the cause and the reason of its rejection."""
+Problem = tuple[FindingId, str, str]
+"""A cause, its summary, and the advice."""
 
 MAX_EVIDENCE = 8
 
@@ -33,16 +40,15 @@ _HOST_CAUSES = ("loader.glibc", "cpu.illegal-instruction")
 _BUILD = "Add a feed that has one (`doctor feed add`), or build the engine and install it with `setup --package`."
 
 
-def nothing_fits(
-    unfit: Unfit, excluded: Sequence[tuple[Package, FindingId | None, str]], target: Target, *, cpu_would_fit: bool
-) -> Finding:
-    """`excluded` holds every package, with the cause and the reason of its rejection."""
+def nothing_fits(unfit: Unfit, excluded: Excluded, target: Target, *, wanted: str, cpu_would_fit: bool) -> Finding:
+    """`wanted` words what was asked for, such as "ollama package for qwen"."""
     here = [(package, judgement) for package, judgement in unfit if package.needs.platform == target.platform]
-    problem = _ruled_out_by_choice(excluded, target) or _nearest_miss(here, target)
-    cause, summary, advice = problem or _no_build(unfit, excluded, target, cpu_would_fit)
+    problem = _ruled_out_by_choice(excluded, target) or _nearest_miss(here, target, wanted)
+    cause, summary, advice = problem or _no_build(unfit, excluded, target, wanted, cpu_would_fit)
     relevant = [each for each in excluded if each[0].needs.platform == target.platform and each[1] != "package.none"]
     evidence = _shortened(f"{package.label}: {reason}" for package, _, reason in relevant or excluded)
-    if target.gpus:
+    # Where the driver or the host is at fault, a list of other cards would only mislead.
+    if target.gpus and cause in ("arch.no-kernel-image", "rocm.unsupported-gfx", "package.none"):
         evidence += _supported_cards([package for package, _ in here], target)
     if cpu_would_fit:
         advice += " To run on the CPU instead, add --allow-cpu."
@@ -84,9 +90,7 @@ def _has_code(package: Package, target: Target) -> bool:
     return any(fit(package.needs, gpu, ideal).verdict not in ("cpu", "none") for gpu in target.gpus)
 
 
-def _ruled_out_by_choice(
-    excluded: Sequence[tuple[Package, FindingId | None, str]], target: Target
-) -> tuple[FindingId, str, str] | None:
+def _ruled_out_by_choice(excluded: Excluded, target: Target) -> Problem | None:
     """A package that would have run, but was withdrawn or does not know the model."""
     for package, cause, reason in excluded:
         if cause not in ("trust.revoked", "model.unsupported") or not _has_code(package, target):
@@ -103,14 +107,16 @@ def _ruled_out_by_choice(
     return None
 
 
-def _nearest_miss(here: Unfit, target: Target) -> tuple[FindingId, str, str] | None:
-    misses = [
-        (package, miss)
-        for package, judgement in here
-        for miss in judgement.fits or [Fit("none", None, judgement.reason, judgement.cause)]
+def _misses(package: Package, judgement: Judgement, target: Target) -> Sequence[Fit]:
+    if judgement.cause in _HOST_CAUSES and not _has_code(package, target):
         # A newer glibc is no cure if the package has no code for the GPU either.
-        if miss.cause in _NEAREST_FIRST and (miss.cause not in _HOST_CAUSES or _has_code(package, target))
-    ]
+        judgement = judge(package.needs, replace(target, glibc=None, cpu_features=None))
+    fits = judgement.fits or [Fit("none", None, judgement.reason, judgement.cause)]
+    return [each for each in fits if each.cause in _NEAREST_FIRST]
+
+
+def _nearest_miss(here: Unfit, target: Target, wanted: str = "package") -> Problem | None:
+    misses = [(package, miss) for package, judgement in here for miss in _misses(package, judgement, target)]
     if not misses:
         return None
 
@@ -123,10 +129,10 @@ def _nearest_miss(here: Unfit, target: Target) -> tuple[FindingId, str, str] | N
     assert miss.cause is not None
     names = _names(target.gpus)
     if miss.cuda_needed:
-        wanted = driver_wanted(miss.cuda_needed, target)
+        driver = driver_wanted(miss.cuda_needed, target)
         where = " Install it on Windows, never inside WSL2." if target.wsl else ""
-        summary = f"The NVIDIA driver is too old for every package with code for {names}: it takes {wanted}."
-        return (miss.cause, summary, f"With {wanted}, {package.label} fits.{where}")
+        summary = f"The NVIDIA driver is too old for every {wanted} with code for {names}: it takes {driver}."
+        return (miss.cause, summary, f"With {driver}, {package.label} fits.{where}")
     match miss.cause:
         case "jit.disabled":
             summary = f"Only PTX is on offer for {names}, and the driver's JIT compiler does not work."
@@ -138,11 +144,11 @@ def _nearest_miss(here: Unfit, target: Target) -> tuple[FindingId, str, str] | N
         case "cpu.illegal-instruction":
             return (miss.cause, f"{package.label} {miss.reason}.", f"It takes a build for this CPU. {_BUILD}")
         case "gpu.none":
-            summary = "Every package needs a GPU, and there is none to use."
+            summary = f"Every {wanted} needs a GPU, and there is none to use."
             return (miss.cause, summary, "`doctor check` tells why a GPU is not seen. Describe one with --gpu.")
         case "arch.toolkit-unsupported":
             return (miss.cause, f"{package.label} {miss.reason}.", f"It takes a build with an older CUDA. {_BUILD}")
-    return (miss.cause, f"No package has code for {names}.", _how_to_build(target))
+    return (miss.cause, f"No {wanted} has code for {names}.", _how_to_build(target))
 
 
 def _how_to_build(target: Target) -> str:
@@ -154,25 +160,27 @@ def _how_to_build(target: Target) -> str:
     return f"{_BUILD} CUDA {f'up to {last}' if retired else f'{first} or newer'} builds for {target.gpus[0].arch}."
 
 
-def _no_build(
-    unfit: Unfit, excluded: Sequence[tuple[Package, FindingId | None, str]], target: Target, cpu_would_fit: bool
-) -> tuple[FindingId, str, str]:
+def _no_build(unfit: Unfit, excluded: Excluded, target: Target, wanted: str, cpu_would_fit: bool) -> Problem:
     """No GPU package for this platform was even judged."""
     if not excluded:
         return ("package.none", "The feed lists no package.", _BUILD)
     if cpu_would_fit and not target.gpus:
         return ("gpu.none", "A GPU is present, but cannot be used.", "`doctor check` names the cause.")
     if cpu_would_fit or any(package.needs.platform == target.platform for package, _ in unfit):
-        return ("package.none", f"No package for {target.platform} can use {_names(target.gpus)}.", _BUILD)
+        return ("package.none", f"No {wanted} can use {_names(target.gpus)} on {target.platform}.", _BUILD)
     if unfit:
         platforms = ", ".join(sorted({package.needs.platform for package, _ in unfit}))
         return (
             "package.none",
-            f"No package is built for {target.platform}; there are packages for {platforms}.",
+            f"No {wanted} is built for {target.platform}, only for {platforms}.",
             f"`setup --from` installs from an upstream release. {_BUILD}",
         )
-    engines = ", ".join(sorted({package.engine for package, *_ in excluded}))
-    return ("package.none", "No package is of the engine and family asked for.", f"The engines on offer: {engines}.")
+    offered = [package for package, *_ in excluded if package.revoked is None]
+    if not offered:
+        return ("package.none", "Every package has been revoked.", "Run `doctor feed update`.")
+    engines = ", ".join(sorted({package.engine for package in offered}))
+    families = ", ".join(sorted({family for package in offered for family in package.families or ["any family"]}))
+    return ("package.none", f"There is no {wanted}.", f"On offer: {engines}, for {families}.")
 
 
 def _supported_cards(packages: Sequence[Package], target: Target) -> tuple[str, ...]:
@@ -182,7 +190,7 @@ def _supported_cards(packages: Sequence[Package], target: Target) -> tuple[str, 
         arch
         for arch, row in ARCHS.items()
         if row.products
-        and not (row.integrated and arch.startswith("sm_") and not target.platform.endswith("aarch64"))
+        and (target.platform.endswith("aarch64") or not hardware.arm_only(arch))
         and any(fit(package.needs, Gpu(arch=arch), ideal).verdict not in ("cpu", "none") for package in packages)
     ]
     return tuple(f"Supported: {hardware.cards_for(arch)} ({arch})" for arch in sort_archs(served))

@@ -10,7 +10,7 @@ from feed import hardware, refusals
 from feed.arch import Fit, Verdict, worst
 from feed.catalog import Offer, Package
 from feed.findings import Finding, FindingId
-from feed.judgement import Judgement, judge
+from feed.judgement import Judgement, judge, judge_offer
 from feed.spellings import cuda_target
 from feed.target import Target
 from feed.versions import version_key
@@ -85,19 +85,16 @@ def select(
     has_gpu: bool = False,
 ) -> Selection:
     """`has_gpu` says that a GPU is present even if the target lists no usable one, so the CPU still needs consent."""
-    offers = tuple(offers)
     needs_consent = (has_gpu or bool(target.gpus)) and not allow_cpu
-    # Identical bytes that one feed has withdrawn are no better from another.
-    withdrawn = {offer.package.id: offer.package.revoked for offer in offers if offer.package.revoked is not None}
     usable: list[Candidate] = []
     refused: list[Rejection] = []
     unfit: list[tuple[Package, Judgement]] = []
     cpu_would_fit = False
     for offer in offers:
-        if unwanted := _unwanted(offer, family, engine, model_arch, withdrawn):
-            refused.append(unwanted)
+        if rejection := unwanted(offer, family, engine, model_arch):
+            refused.append(rejection)
             continue
-        judgement = judge(offer.package.needs, target)
+        judgement = judge_offer(offer, target)
         candidate = _candidate(offer, judgement)
         if candidate is None:
             refused.append(Rejection(offer, judgement.reason, judgement.cause, judgement.fits))
@@ -118,7 +115,9 @@ def select(
     findings: tuple[Finding, ...] = ()
     if not candidates:
         excluded = [(each.offer.package, each.cause, each.reason) for each in refused]
-        findings = (refusals.nothing_fits(unfit, excluded, target, cpu_would_fit=cpu_would_fit),)
+        purpose = " and ".join(filter(None, (family, model_arch and f"the architecture {model_arch}")))
+        wanted = " ".join(filter(None, (engine, "package", purpose and f"for {purpose}")))
+        findings = (refusals.nothing_fits(unfit, excluded, target, wanted=wanted, cpu_would_fit=cpu_would_fit),)
     elif len(candidates[0].gpus) < len(target.gpus):
         best = candidates[0]
         findings = (refusals.unused_gpus(best.offer.package, best.gpus, best.fits, unfit, target),)
@@ -127,17 +126,15 @@ def select(
     )
 
 
-def _unwanted(
-    offer: Offer, family: str | None, engine: str | None, model_arch: str | None, withdrawn: dict[str, str]
-) -> Rejection | None:
+def unwanted(offer: Offer, family: str | None, engine: str | None, model_arch: str | None = None) -> Rejection | None:
     """What rules a package out on any machine."""
     package = offer.package
     if engine and not same_name(package.engine, engine):
         return Rejection(offer, f"is not the engine asked for ({engine})", "package.none")
     if family and package.families and not any(same_name(each, family) for each in package.families):
         return Rejection(offer, f"serves {', '.join(package.families)}, not {family}", "package.none")
-    if withdrawn and package.id in withdrawn:
-        return Rejection(offer, f"revoked by its publisher: {withdrawn[package.id] or 'no reason'}", "trust.revoked")
+    if package.revoked is not None:
+        return Rejection(offer, f"revoked by its publisher: {package.revoked or 'no reason'}", "trust.revoked")
     known = package.needs.model_archs
     if model_arch and known is not None and model_arch not in known:
         return Rejection(offer, f"does not know the model architecture {model_arch}", "model.unsupported")

@@ -33,7 +33,7 @@ def _refuse(summary: str, hint: str) -> BadInput:
 
 def cuda_target(arch: str) -> tuple[str, int, str] | None:
     """`("sm", 120, "a")` for `sm_120a`; None for anything that is not NVIDIA's."""
-    match = re.fullmatch(r"(sm|compute)_([0-9]{2,3})([af]?)", arch)
+    match = re.fullmatch(r"(sm|compute)_([0-9]{1,3})([af]?)", arch)
     return (match[1], int(match[2]), match[3]) if match else None
 
 
@@ -103,6 +103,8 @@ def parse_archs(text: str) -> tuple[str, ...]:
     if len(text) > MAX_TEXT:
         raise _refuse(f"The arch list is over {MAX_TEXT} characters, the limit.", _LIST_HINT)
     rest = re.sub(r"[\"'`\\\[\]]", "", text.lower())
+    if logged := re.search(r"\barchs = ([0-9]{3}[0-9,]*) *\|", rest):
+        rest = logged[1]
     rest = re.sub(
         r"(?:--?gencode|--generate-code)?[= ]?arch=(compute_\w+),code=((?:(?:sm|compute)_\w+,?)+)",
         _expand_gencode,
@@ -188,7 +190,7 @@ def parse_driver(text: str) -> str:
 
 def parse_platform(text: str) -> str:
     """A platform as conda, Docker, Python wheels, Rust or uname spell it. A bare system gets its usual processor."""
-    spelled = re.sub(r"x86[-_ ]64", "amd64", text.lower().strip())
+    spelled = re.sub(r"x86[-_ ]64", "amd64", text.lower().strip()).replace("win32-", "win-")
     parts = set(re.findall(r"[a-z0-9]+", re.sub(r"\b(win|linux|osx)(?=64\b)", r"\1-", spelled)))
     systems = [system for system, names in _SYSTEMS.items() if parts & names]
     processors = [processor for processor, names in _PROCESSORS.items() if parts & names]

@@ -52,14 +52,14 @@ ARCHS = {
     ),
     "sm_52": _legacy(
         "GTX 950 to 980 Ti, GTX TITAN X, M40, M60",
-        "GTX 950/960/970/980/965M/970M/980M, GTX TITAN X, TITAN X Maxwell, Tesla M4/M6,"
+        "GTX 950/960/970/980/965M/970M/980M, TITAN X, GTX TITAN X, TITAN X Maxwell, Tesla M4/M6,"
         "M40/M60/M2000/M2200/M3000M/M4000/M5000/M5500/M6000",
     ),
     "sm_53": _legacy("Jetson Nano, TX1", "Jetson Nano, TX1, Tegra X1", tegra=True),
     "sm_60": _legacy("P100, Quadro GP100", "P100/GP100"),
     "sm_61": _legacy(
         "GTX 1050 to 1080 Ti, TITAN Xp, P4, P40",
-        "GTX 1050/1060/1070/1080, GT 1010/1030, TITAN Xp, TITAN X Pascal, MX150/MX230/MX250/MX330/MX350,"
+        "GTX 1050/1060/1070/1080, GT 1010/1030, TITAN X/Xp, TITAN X Pascal, MX150/MX230/MX250/MX330/MX350,"
         "P4/P6/P10/P40/P102/P104/P106/P400/P500/P520/P600/P620/P1000/P2000/P2200/P3000/P3200/P4000/P4200/P5000/P5200,"
         "P6000",
     ),
@@ -145,15 +145,15 @@ GFX_GENERICS = {
 }
 
 GENERATIONS = {
-    "kepler": "3.5+PTX",
-    "maxwell": "5.0 5.2+PTX",
-    "pascal": "6.0 6.1+PTX",
-    "volta": "7.0+PTX",
-    "turing": "7.5+PTX",
-    "ampere": "8.0 8.6+PTX",
-    "ada": "8.9+PTX",
-    "hopper": "9.0+PTX",
-    "blackwell": "10.0 10.3 12.0 12.1+PTX",
+    "kepler": "3.5+ptx",
+    "maxwell": "5.0 5.2+ptx",
+    "pascal": "6.0 6.1+ptx",
+    "volta": "7.0+ptx",
+    "turing": "7.5+ptx",
+    "ampere": "8.0 8.6+ptx",
+    "ada": "8.9+ptx",
+    "hopper": "9.0+ptx",
+    "blackwell": "10.0 10.3 12.0 12.1+ptx",
 }
 """The named sets of PyTorch's TORCH_CUDA_ARCH_LIST."""
 

@@ -1,0 +1,30 @@
+"""Packages and machines as plain values, for tests of the rules."""
+
+import hashlib
+
+from feed import hardware
+from feed.arch import parse_gpu
+from feed.catalog import File, Needs, Offer, Package
+from feed.target import Target
+
+
+def offer(archs="", version="1", *, engine="llama.cpp", build="x", isa=None, trust="signed", package=None, **needs):
+    """`archs` is separated by spaces, and sets the backend unless that is given."""
+    codes = tuple(archs.split())
+    needs = {
+        "platform": "linux-x86_64",
+        "backend": "hip" if "gfx" in archs else "cuda" if archs else "cpu",
+        "ptx_isa": {code: isa for code in codes if isa and code.startswith("compute_")},
+        **needs,
+    }
+    digest = hashlib.sha256(repr((archs, version, engine, build, needs)).encode()).hexdigest()
+    files = (File(name="engine.tar.gz", size=1, sha256=digest, path="engine.tar.gz"),)
+    described = Package(
+        engine=engine, version=version, build=build, needs=Needs(archs=codes, **needs), files=files, **(package or {})
+    )
+    return Offer(package=described, feed="test", trust=trust)
+
+
+def machine(*gpus, driver=None, platform="linux-x86_64", **more):
+    cuda = hardware.cuda_for_driver(driver or "")
+    return Target(platform=platform, gpus=tuple(map(parse_gpu, gpus)), driver=driver, cuda=cuda, **more)
