@@ -1,0 +1,125 @@
+"""`doctor matrix`: a feed against many machines."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from doctor.cli import output
+from doctor.cli.select import check_family, engine_option, family_option, feed_option
+from doctor.fleet import read_fleet
+from feed.catalog import Offer
+from feed.failures import BadInput, Failure
+from feed.files import write_atomically
+from feed.matrix import formats, gates
+from feed.matrix.table import Row, bundled_machines, cross
+from feed.selection import same_name, unwanted
+from feed.spellings import parse_platform
+from feed.trust import registry
+
+_OUTPUT = click.Path(dir_okay=False, allow_dash=True)
+
+
+@click.command(short_help="Cross a feed with many machines, and fail a release that drops a card.")
+@click.argument("snapshots", nargs=-1, type=click.Path(path_type=Path), metavar="[SNAPSHOT]...")
+@feed_option
+@family_option
+@engine_option
+@click.option("--platform", "platforms", multiple=True, metavar="NAME", help="Only machines of this platform.")
+@click.option(
+    "--require",
+    "required",
+    multiple=True,
+    metavar="GPU[=VERDICT]",
+    help='Exit 1 unless this card is served: sm_89, "RTX 4090=native", or all. Repeat it for several.',
+)
+@click.option(
+    "--baseline",
+    type=click.Path(path_type=Path),
+    metavar="OLD.json",
+    help="Exit 1 if a machine fares worse than in this saved --json output.",
+)
+@click.option("--markdown", type=_OUTPUT, help='Write a "supported GPUs" page; - for stdout.')
+@click.option("--junit", type=_OUTPUT, help="Write JUnit XML; - for stdout.")
+@output.json_option
+def matrix(
+    snapshots: tuple[Path, ...],
+    feed: str | None,
+    family: str | None,
+    engine: str | None,
+    platforms: tuple[str, ...],
+    required: tuple[str, ...],
+    baseline: Path | None,
+    markdown: str | None,
+    junit: str | None,
+    as_json: bool,
+) -> int:
+    """Show the package, the verdict and the reason for each of many machines.
+
+    A SNAPSHOT is a file from `doctor check --save`, or a folder of them. With none, a bundled set of machines is used.
+
+    \b
+      doctor matrix --feed release --json > baseline.json
+      doctor matrix --feed release --baseline baseline.json --require "RTX 4090"
+    """
+    if [markdown, junit].count("-") + as_json > 1:
+        raise BadInput("input.usage", "Two formats were sent to stdout.", "Give --markdown or --junit a file name.")
+    requirements = [gates.parse_requirement(text) for text in required]
+    only = {parse_platform(name) for name in platforms}
+    old = gates.read_baseline(baseline) if baseline else None
+    listing = registry.load(feed)
+    check_family(family, listing.offers)
+    _check_engine(engine, listing.offers)
+    wanted = [offer.package for offer in listing.offers if not unwanted(offer, family, engine)]
+
+    machines, unreadable = read_fleet(snapshots) if snapshots else (bundled_machines(), [])
+    machines = [machine for machine in machines if not only or machine.target.platform in only]
+    if not machines:
+        if unreadable:
+            raise BadInput.of(*unreadable)
+        raise BadInput("input.usage", f"No machine is of platform {', '.join(sorted(only))}.", "Leave out --platform.")
+    # Real machines are judged as they are. Of the bundled ones, a feed answers only for the platforms that it serves.
+    served = None
+    if not snapshots:
+        served = only or {package.needs.platform for package in wanted if package.needs.backend != "cpu"}
+        machines += gates.machines_for(requirements, machines, served)
+
+    rows = cross(listing.offers, machines, family=family, engine=engine)
+    breaches = [breach for each in requirements for breach in gates.unmet(each, machines, rows, served)]
+    if old is not None:
+        breaches += gates.regressions(old, rows)
+    findings = [*unreadable, *gates.findings_for(breaches, old or (), rows), *listing.findings]
+
+    if markdown:
+        _write(markdown, formats.as_markdown(rows, wanted))
+    if junit:
+        _write(junit, formats.as_junit(rows, breaches, [finding.summary for finding in unreadable]))
+    if as_json:
+        output.print_json(rows=rows, breaches=breaches, findings=findings)
+    elif "-" not in (markdown, junit):
+        _show(rows)
+    output.print_findings(findings, err=as_json or "-" in (markdown, junit))
+    return BadInput.exit_code if unreadable else Failure.exit_code if breaches else 0
+
+
+def _check_engine(engine: str | None, offers: Sequence[Offer]) -> None:
+    engines = sorted({offer.package.engine for offer in offers})
+    if engine and engines and not any(same_name(engine, name) for name in engines):
+        raise BadInput("input.usage", f'No package is of engine "{engine}".', f"There are: {', '.join(engines)}.")
+
+
+def _write(destination: str, text: str) -> None:
+    if destination == "-":
+        click.echo(text.encode(), nl=False)
+    elif Path(destination).exists() and not Path(destination).is_file():
+        # A pipe or a device, such as /dev/stdout, must be written to and not replaced.
+        Path(destination).write_bytes(text.encode())
+    else:
+        write_atomically(Path(destination).resolve(), text.encode())
+
+
+def _show(rows: Sequence[Row]) -> None:
+    table = [(row.machine, row.verdict, row.package or "-", row.reason) for row in rows]
+    output.print_table([("Machine", "Verdict", "Package", "Reason"), *table])
+    output.say()
+    output.say(formats.tally(rows))

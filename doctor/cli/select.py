@@ -1,0 +1,190 @@
+"""`doctor select`: which package a machine gets, and why each of the others lost."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from doctor.cli import output
+from doctor.cli.target import described_target, target_options
+from doctor.fleet import saved_machine, this_machine
+from feed import hardware, selection
+from feed.arch import Fit
+from feed.catalog import Offer
+from feed.failures import BadInput
+from feed.findings import Finding, Fix
+from feed.judgement import gpu_label
+from feed.matrix.table import Machine
+from feed.selection import Candidate, Rejection, same_name
+from feed.target import Target
+from feed.text import size
+from feed.trust import registry
+
+family_option = click.option("--family", metavar="NAME", help="Only packages that serve this model family.")
+engine_option = click.option("--engine", metavar="NAME", help="Only this engine, such as llama.cpp or ollama.")
+feed_option = click.option("--feed", metavar="NAME", help="Only this feed. Default: the bundled one and all added.")
+
+
+@click.command(short_help="Show which package fits a machine, and why the others do not.")
+@family_option
+@engine_option
+@feed_option
+@click.option("--allow-cpu", is_flag=True, help="Accept a CPU package on a machine that has a GPU.")
+@target_options
+@click.option(
+    "--from",
+    "snapshot",
+    type=click.Path(path_type=Path),
+    metavar="SNAPSHOT",
+    help="Select for the machine that `doctor check --save` wrote down.",
+)
+@output.json_option
+def select(
+    family: str | None,
+    engine: str | None,
+    feed: str | None,
+    allow_cpu: bool,
+    gpus: tuple[str, ...],
+    driver: str | None,
+    platform: str | None,
+    snapshot: Path | None,
+    as_json: bool,
+) -> int:
+    """Show which package `setup` would install, and why each of the others lost. No package is downloaded.
+
+    It selects for this machine, unless flags or a snapshot describe another. Exit 1: no package can use the GPU.
+
+    \b
+      doctor select --gpu "RTX 4090" --driver 580.95.05
+      doctor select --gpu 8.6 --gpu 6.1 --platform windows-x86_64 --json
+    """
+    described = described_target(gpus, driver, platform)
+    if described and snapshot:
+        raise BadInput("input.usage", "--from and --gpu, --driver or --platform each describe a machine.", "Give one.")
+    listing = registry.load(feed)
+    machine = Machine("", described) if described else saved_machine(snapshot) if snapshot else this_machine()
+    # With a fault that blocks the GPU, only the CPU is left to choose for.
+    target = replace(machine.target, gpus=()) if machine.fault else machine.target
+    result = selection.select(
+        listing.offers, target, family=family, engine=engine, allow_cpu=allow_cpu, has_gpu=machine.has_gpu
+    )
+    chosen = result.selected
+    if chosen:
+        check_family(family, listing.offers)
+    causes = result.findings
+    if machine.fault:
+        causes = (replace(machine.fault, severity="warning" if chosen else "error"),)
+    elif machine.errors:
+        summary = f"`doctor check` reports {', '.join(machine.errors)}. This choice is for the GPUs that work."
+        causes += (Finding(machine.errors[0], "warning", summary),)
+    findings = (*causes, *(_doubts(described) if described else ()), *listing.findings)
+
+    if as_json:
+        output.print_json(
+            target=_describe_target(machine.target),
+            selected=describe_candidate(chosen) if chosen else None,
+            rejected=[describe_rejection(rejection) for rejection in result.rejected],
+            cpu_would_fit=result.cpu_would_fit,
+            findings=findings,
+        )
+    else:
+        _show(machine.target, chosen, result.rejected)
+        if findings:
+            output.say()
+        # The table above already gives each package's reason.
+        listed = {f"{rejection.offer.package.label}: {rejection.reason}" for rejection in result.rejected}
+        output.print_findings(
+            replace(finding, evidence=tuple(line for line in finding.evidence if line not in listed))
+            for finding in findings
+        )
+    return 0 if chosen else 1
+
+
+def check_family(family: str | None, offers: Sequence[Offer]) -> None:
+    """A package that names no family serves any, so a mistyped family would otherwise pass unnoticed."""
+    known = {name for offer in offers for name in offer.package.families}
+    if not family or any(same_name(family, name) for name in known):
+        return
+    from engine.models.families import FAMILIES
+
+    if not any(same_name(family, name) for name in FAMILIES):
+        names = ", ".join(sorted(known.union(FAMILIES)))
+        raise BadInput("input.usage", f'There is no model family "{family}".', f"The families are {names}.")
+
+
+def _doubts(target: Target) -> list[Finding]:
+    """What is odd about a machine that flags describe."""
+    doubts = []
+    on_arm = [gpu for gpu in target.gpus if hardware.arm_only(gpu.arch)]
+    if on_arm and not target.platform.endswith("aarch64"):
+        summary = f"{gpu_label(on_arm[0])} is found only in Arm machines, but this answer is for {target.platform}."
+        doubts.append(Finding("input.usage", "warning", summary, fix=Fix("Add --platform linux-aarch64.")))
+    if target.driver and not target.gpus:
+        summary = "--driver without --gpu describes a machine that has no GPU."
+        doubts.append(Finding("gpu.none", "info", summary, fix=Fix("Add --gpu.")))
+    return doubts
+
+
+def _describe_offer(offer: Offer, fits: Sequence[Fit]) -> dict[str, object]:
+    package = offer.package
+    return {
+        "engine": package.engine,
+        "version": package.version,
+        "build": package.build,
+        "backend": package.needs.backend,
+        "platform": package.needs.platform,
+        "archs": list(package.needs.archs),
+        "feed": offer.feed,
+        "trust": offer.trust,
+        "download_size": package.download_size,
+        "gpus": [{"verdict": fit.verdict, "code": fit.arch, "reason": fit.reason} for fit in fits],
+    }
+
+
+def describe_candidate(candidate: Candidate) -> dict[str, object]:
+    return _describe_offer(candidate.offer, candidate.fits) | {"verdict": candidate.verdict, "reason": candidate.reason}
+
+
+def describe_rejection(rejection: Rejection) -> dict[str, object]:
+    return _describe_offer(rejection.offer, rejection.fits) | {"reason": rejection.reason, "cause": rejection.cause}
+
+
+def _describe_target(target: Target) -> dict[str, object]:
+    return {
+        "platform": target.platform,
+        "gpus": [{"arch": gpu.arch, "name": gpu.name} for gpu in target.gpus],
+        "driver": target.driver,
+        "cuda": hardware.dotted(target.cuda) if target.cuda else None,
+    }
+
+
+def _machine_line(target: Target) -> str:
+    parts = [target.platform + (" (WSL2)" if target.wsl else "")]
+    if target.driver or target.cuda:
+        cuda = f"CUDA {hardware.dotted(target.cuda)}" if target.cuda else ""
+        parts.append(", ".join(filter(None, (target.driver and f"driver {target.driver}", cuda))))
+    elif any(gpu.arch.startswith("sm_") for gpu in target.gpus):
+        parts.append("driver unknown")
+    if not target.gpus and target.platform != "macos-aarch64":
+        parts.append("no usable GPU")
+    return ", ".join(parts)
+
+
+def _show(target: Target, chosen: Candidate | None, rejected: Sequence[Rejection]) -> None:
+    rows = [("Machine", _machine_line(target))]
+    for index, gpu in enumerate(target.gpus):
+        fit = chosen.fits[index] if chosen and chosen.fits else None
+        rows.append((f"GPU {index}", gpu_label(gpu) + (f": {fit.verdict}, {fit.reason}" if fit else "")))
+    if chosen:
+        offer = chosen.offer
+        origin = f"{size(offer.package.download_size)}, {offer.trust}, feed {offer.feed}"
+        rows.append(("Selected", f"{offer.package.label} ({origin})"))
+        rows.append(("Verdict", chosen.verdict + ("" if chosen.fits else f": {chosen.reason}")))
+    else:
+        rows.append(("Selected", "nothing"))
+    output.print_table(rows)
+    if rejected:
+        output.say()
+        output.say("Not selected", bold=True)
+        output.print_table([(each.offer.package.label, each.reason) for each in rejected], indent="  ")

@@ -1,0 +1,77 @@
+import pytest
+
+from tests.support.lab import stand_in_driver
+
+LINUX = ("--platform", "linux-x86_64", "--feed", "bundled")
+
+
+def test_every_package_is_selected_or_has_a_reason(cli):
+    result = cli("select", "--gpu", "RTX 4090", "--driver", "580.95.05", "--family", "smollm", *LINUX, "--json")
+    selected, rejected = result.json["selected"], result.json["rejected"]
+    assert (result.code, selected["engine"], selected["backend"], selected["verdict"]) == (
+        0,
+        "llama.cpp",
+        "cuda",
+        "native",
+    )
+    assert "sm_89" in selected["archs"]
+    assert len(rejected) >= 3
+    assert all({"engine", "version", "backend", "archs"} <= set(each) and each["reason"] for each in rejected)
+
+
+def test_a_gpu_that_no_package_can_use_exits_1_unless_the_cpu_is_allowed(cli):
+    refused = cli("select", "--gpu", "K80", *LINUX)
+    assert refused.code == 1
+    assert all(words in refused.out for words in ("[arch.no-kernel-image]", "Supported: RTX 40", "--allow-cpu"))
+    allowed = cli("select", "--gpu", "K80", "--allow-cpu", *LINUX, "--json")
+    assert (allowed.code, allowed.json["selected"]["verdict"]) == (0, "cpu")
+
+
+def test_several_gpus_get_a_verdict_each_and_the_worst_overall(cli):
+    selected = cli("select", "--gpu", "2x RTX 3090", "--gpu", "10.0", *LINUX, "--json").json["selected"]
+    assert [gpu["verdict"] for gpu in selected["gpus"]] == ["native", "native", "jit"]
+    assert selected["verdict"] == "jit"
+
+
+def test_no_gpu_can_be_described(cli):
+    result = cli("select", "--gpu", "none", *LINUX, "--json")
+    assert (result.code, result.json["selected"]["verdict"], result.json["findings"]) == (0, "cpu", [])
+
+
+def test_an_arm_only_gpu_on_x86_gets_a_warning(cli):
+    assert "--platform linux-aarch64" in cli("select", "--gpu", "DGX Spark", *LINUX).out
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--gpu", "RTX 5000"),
+        ("--gpu", "8.9", "--driver", "12.4"),
+        ("--gpu", "8.9", "--gpu", "none"),
+        ("--gpu", "99x 8.9"),
+        ("--platform", "amiga"),
+        ("--gpu", "8.9", "--from", "saved.json"),
+        ("--from", "missing.json"),
+        ("--gpu", "none", "--family", "depseek", *LINUX),
+    ],
+)
+def test_bad_values_exit_2_with_a_next_step(cli, flags):
+    result = cli("select", *flags, "--json")
+    assert (result.code, result.json["selected"]) == (2, None)
+    assert result.json["findings"][0]["fix"]["text"]
+
+
+def test_this_machine_and_its_snapshot_get_the_same_answer(cli, tmp_path):
+    env = stand_in_driver(tmp_path, gpus=["sm_89"], version="535.54.03")
+    live = cli("select", "--json", env=env).json
+    assert (live["target"]["cuda"], live["selected"]["verdict"]) == ("12.2", "native")
+    assert "driver.too-old" in [each["cause"] for each in live["rejected"]]
+    assert cli("check", "--save", "here.json", env=env).code == 0
+    assert cli("select", "--from", "here.json", "--json").json == live
+
+
+def test_a_gpu_that_does_not_work_is_no_reason_to_choose_the_cpu_unasked(cli, tmp_path):
+    env = stand_in_driver(tmp_path) | {"CUDA_VISIBLE_DEVICES": ""}
+    result = cli("select", "--json", env=env)
+    assert (result.code, result.json["selected"], result.errors) == (1, None, ["device.hidden"])
+    assert cli("select", "--allow-cpu", "--json", env=env).json["selected"]["verdict"] == "cpu"
