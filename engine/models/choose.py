@@ -31,7 +31,7 @@ class Choice(Struct, frozen=True):
     recommended: bool
 
 
-def family_named(name: str) -> Family:
+def _family_named(name: str) -> Family:
     if name not in FAMILIES:
         raise BadInput(
             "input.usage",
@@ -53,7 +53,7 @@ def choices(
     room = cache.free_space(cache.root()) if free_disk is None else free_disk
     planned = [
         (model, _with_disk(model, plan(model, target, context=context), room))
-        for model in family_named(family).models
+        for model in _family_named(family).models
         if accept(model)
     ]
     best = _best(planned, target) if planned else None

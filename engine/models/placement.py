@@ -1,6 +1,7 @@
 """Decides which layers go on which GPU. Pure arithmetic; `plan` puts it in words."""
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -25,8 +26,9 @@ def place(shape: Shape, context: int, capacities: Sequence[int]) -> Placement:
     """The quickest arrangement that the GPUs can hold, whatever it leaves for the host."""
     sizes = _Sizes(shape, context)
     layers = shape.layers
-    for index in sorted(range(len(capacities)), key=lambda index: -capacities[index])[:1]:
-        alone = [capacity if other == index else 0 for other, capacity in enumerate(capacities)]
+    if capacities:
+        largest = capacities.index(max(capacities))
+        alone = [capacity if index == largest else 0 for index, capacity in enumerate(capacities)]
         if found := sizes.arrange("gpu", layers, 0, alone):
             return found
     if len(capacities) > 1:
@@ -36,15 +38,19 @@ def place(shape: Shape, context: int, capacities: Sequence[int]) -> Placement:
                 return found
     moved = layers if any(block.experts for block in shape.blocks) else 0
     if capacities:
-        for count in range(1, moved + 1):
-            if found := sizes.arrange("experts-on-cpu", layers, count, capacities):
-                return found
-        for count in range(layers - 1, 0, -1):
-            if found := sizes.arrange("layers-on-cpu", count, moved, capacities):
-                return found
+        if found := _first(range(1, moved + 1), lambda n: sizes.arrange("experts-on-cpu", layers, n, capacities)):
+            return found
+        if found := _first(range(layers - 1, 0, -1), lambda n: sizes.arrange("layers-on-cpu", n, moved, capacities)):
+            return found
     nothing = (0,) * len(capacities)
     ram = shape.input_weights + shape.output_weights + sum(sizes.whole) + sizes.buffer + memory.HOST_RUNTIME
     return Placement(kind="cpu", counts=nothing, vram=nothing, ram=ram)
+
+
+def _first(counts: range, arrange: Callable[[int], Placement | None]) -> Placement | None:
+    """Each count asks less of the GPUs than the one before."""
+    index = bisect.bisect_left(counts, True, key=lambda count: arrange(count) is not None)
+    return arrange(counts[index]) if index < len(counts) else None
 
 
 class _Sizes:

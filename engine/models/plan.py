@@ -19,7 +19,7 @@ MAX_CONTEXT = 1 << 24
 _SHORTEST_USEFUL = 2048
 _VRAM_FILL = 0.98
 """Allocations are rounded up, and a desktop's own use moves."""
-_UNKNOWN = 1 << 62
+_UNKNOWN = 1 << 100
 _GIB = 1 << 30
 _BEST_FIRST: tuple[Kind, ...] = ("gpu", "split", "experts-on-cpu", "layers-on-cpu", "cpu", "does-not-fit")
 
@@ -120,7 +120,7 @@ def _summary(kind: Kind, placement: Placement, layers: int, target: Target) -> s
     if any(gpu.unified for gpu in target.gpus):
         vram = ram = f"{size(_host_need(placement, target))} of unified memory"
     elif any(gpu.vram is None and gpu.vram_free is None for gpu in target.gpus):
-        vram = f"it needs {vram}; how much there is, is unknown"
+        vram = f"if {vram} is free"
     moved = placement.cpu_expert_layers
     return {
         "gpu": f"all on the GPU ({vram})",
@@ -194,6 +194,10 @@ def _limit_advice(target: Target, enough: int) -> tuple[list[str], tuple[str, ..
             "By default WSL2 gets half of the computer's RAM. To raise it, put `[wsl2]` and under it "
             f"`memory={wanted}GB` in %UserProfile%\\.wslconfig, then run `wsl --shutdown` in Windows."
         )
+        if host > 2.2 * target.ram:
+            text += " Raise any container's or systemd unit's own memory limit too."
+        elif target.host_ram is None:
+            text += f" This takes a computer with at least {wanted + 4} GiB."
         return [text], ("wsl.exe --shutdown",)
     if _is_capped(target) and enough * _GIB <= (target.host_ram or 0):
         text = (

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from msgspec.structs import replace
 
 from engine.models import cache, local, names
-from engine.models.choose import Choice, choices, family_named, recommend
+from engine.models.choose import Choice, choices, recommend
 from engine.models.families import FAMILIES
 from engine.models.header import Header
 from engine.models.model import HubFile, Model
@@ -30,8 +30,6 @@ _FORMS = "--model takes a catalog id, owner/repo:quant, a GGUF file, or its fold
 
 def resolve(spec: str, family: str | None, progress: Progress = silent) -> Model:
     """Only an `owner/repo:quant` that is in neither the catalog nor the cache asks the hub."""
-    if family is not None:
-        family_named(family)
     typed = spec if os.path.lexists(spec) else spec.strip().strip("\"'")
     path = Path(os.path.expanduser(typed))
     listed = _from_catalog(typed)
@@ -42,12 +40,13 @@ def resolve(spec: str, family: str | None, progress: Progress = silent) -> Model
     match = _HUB_SPEC.fullmatch(typed)
     # A mistyped path is not sent to the hub.
     if match and (match["host"] or match["quant"] or not (names.is_gguf(typed) or path.parent.is_dir())):
-        return _from_hub(match["repo"], unquote(match["file"]) if match["file"] else match["quant"], family, progress)
+        quant = unquote(match["file"]) if match["file"] else match["quant"]
+        return _from_hub(match["repo"], None if quant == "latest" else quant, family, progress)
     if typed.startswith(("http://", "https://")):
         raise BadInput("input.usage", f"{typed} is not a model on the main branch of a hub repository.", _FORMS)
     if names.is_gguf(typed) or "/" in typed or "\\" in typed:
         raise BadInput("input.unreadable", f"{typed} does not exist.", f"Check the path. {_FORMS}")
-    known = [model.id for name in ([family] if family else FAMILIES) for model in FAMILIES[name].models]
+    known = [model.id for name in ([family] if family in FAMILIES else FAMILIES) for model in FAMILIES[name].models]
     near = [id for id in known if typed.lower().partition(":")[0] in id]
     raise BadInput("input.usage", f"The catalog has no model called {typed!r}.", _FORMS, near or known)
 

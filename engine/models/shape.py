@@ -21,9 +21,10 @@ class Parameters:
 
     def __init__(self, metadata: Mapping[str, Value], origin: str) -> None:
         self.metadata, self.origin = metadata, origin
+        self._checked: dict[tuple[str, int], tuple[int, ...]] = {}
         architecture = metadata.get("general.architecture")
         if not isinstance(architecture, str) or not architecture:
-            raise self._damaged("general.architecture")
+            raise self.damaged("general.architecture")
         self.architecture = architecture
         self.layers = self.number("block_count")
         if not self.layers:
@@ -33,20 +34,23 @@ class Parameters:
                 "Give the model's own GGUF.",
             )
         if self.layers > MAX_LAYERS:
-            raise self._damaged(f"block_count (the limit is {MAX_LAYERS})")
+            raise self.damaged(f"block_count (the limit is {MAX_LAYERS})")
 
-    def _damaged(self, key: str) -> Failure:
+    def damaged(self, key: str) -> Failure:
         return Failure("model.corrupt", f"{self.origin} has no valid {key}.", "Delete it and download it again.")
 
     def raw(self, key: str) -> Value | None:
         return self.metadata.get(f"{self.architecture}.{key}")
 
     def numbers(self, key: str, default: int = 0) -> tuple[int, ...]:
+        if known := self._checked.get((key, default)):
+            return known
         value = self.raw(key)
         values = value if isinstance(value, tuple) else (default if value is None else value,)
         counts = tuple(int(item) for item in values if isinstance(item, int) and 0 <= item < 1 << 32)
         if not counts or len(counts) != len(values):
-            raise self._damaged(key)
+            raise self.damaged(key)
+        self._checked[key, default] = counts
         return counts
 
     def number(self, key: str, default: int = 0) -> int:
@@ -80,6 +84,8 @@ def shape_of(metadata: Mapping[str, Value], tensors: Sequence[Tensor], origin: s
         Block(weights=weights[layer], experts=experts[layer], kv_per_token=per_token, window=window, state=state)
         for layer, (per_token, window, state) in enumerate(_caches(given)[:loaded])
     )
+    if any(block.kv_per_token > 1 << 24 or block.state > 1 << 34 for block in blocks):
+        raise given.damaged("attention sizes")
     tokens = metadata.get("tokenizer.ggml.tokens")
     used = given.number("expert_used_count")
     dense = given.number("feed_forward_length")

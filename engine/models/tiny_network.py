@@ -82,7 +82,7 @@ def tuned_weights(seed: int, prompt: str, answer: str, margin: float) -> dict[st
 def _random_weights(generator: np.random.Generator) -> dict[str, Floats]:
     def matrix(rows: int, columns: int, gain: float = 1.0) -> Floats:
         values = generator.standard_normal((rows, columns), np.float32) * (gain / columns**0.5)
-        return values.astype(np.float16).astype(np.float32)
+        return np.asarray(values.astype(np.float16), np.float32)
 
     def norm() -> Floats:
         return generator.uniform(0.7, 1.3, WIDTH).astype(np.float32)

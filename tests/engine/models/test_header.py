@@ -45,6 +45,7 @@ def parse(data, size=10**12):
 
 
 LLAMA = [key(b"general.architecture", STRING, text(b"llama")), number(b"llama.block_count", 2)]
+HUGE = (b"head_count", b"key_length")
 WEIGHT = [tensor(b"blk.0.w", [32])]
 
 
@@ -94,6 +95,7 @@ def test_a_fork_s_own_tensor_type_is_measured_by_its_room():
         (document([LLAMA[0], number(b"llama.block_count", 2**31)], WEIGHT), "limit"),
         (document([*LLAMA, key(b"llama.context_length", F32, struct.pack("<f", float("nan")))], WEIGHT), "context"),
         (document([*LLAMA, key(b"llama.attention.head_count", ARRAY, struct.pack("<IQ", U32, 0))], WEIGHT), "head"),
+        (document([*LLAMA, *(number(b"llama.attention." + name, 2**31) for name in HUGE)], WEIGHT), "attention"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -50,6 +50,10 @@ def test_a_broken_file_is_named_for_what_it_is(tiny, tmp_path, content, id, word
     assert is_model(path) and finding.id == id and words in finding.summary
 
 
+def test_a_local_model_may_belong_to_a_family_without_a_catalog(tiny):
+    assert resolve(str(tiny), "in-house").family == "in-house"
+
+
 def test_any_shard_or_their_folder_means_the_whole_model(tiny, tmp_path):
     shards = split_gguf(tiny, tmp_path / "repo" / "Q8_0" / "m.gguf", 3)
     for path in (shards[0], shards[2], tmp_path / "repo", f'"{shards[1]}"'):

@@ -97,7 +97,7 @@ def test_unified_memory_is_counted_once():
 def test_unknown_memory_rules_nothing_out_but_is_not_counted_on():
     described = Target(platform="linux-x86_64", gpus=(Gpu(arch="sm_89"),))
     planned = plan(MODELS["deepseek-r1-671b:q8_0"], described)
-    assert planned.kind == "gpu" and "unknown" in planned.summary
+    assert planned.kind == "gpu" and "(if " in planned.summary
     assert recommend("deepseek", described, free_disk=ROOMY_DISK).size < 6e9
 
 
