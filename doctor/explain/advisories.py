@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from feed.advisories import Advisory, Conditions
 from feed.findings import Fix
+from feed.versions import version_key
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -96,20 +97,12 @@ def _answers(when: Conditions, run: Run) -> Iterator[bool | None]:
 def _in_range(when: Conditions, version: str | None) -> bool | None:
     if not (when.since or when.fixed_in or when.last_seen):
         return True
-    number = _number(version or "")
+    key = version_key(version[:80] if version else "")
     # A llama.cpp built outside its git repository calls itself version 0 or 1.
-    if number in ((), (1,)):
+    if key[0] in ((), (0,), (1,)):
         return None
     return (
-        (not when.since or number >= _number(when.since))
-        and (not when.fixed_in or number < _number(when.fixed_in))
-        and (not when.last_seen or number <= _number(when.last_seen))
+        (not when.since or key >= version_key(when.since))
+        and (not when.fixed_in or key < version_key(when.fixed_in))
+        and (not when.last_seen or key <= version_key(when.last_seen))
     )
-
-
-def _number(version: str) -> tuple[int, ...]:
-    found = re.match(r"[bv]?([0-9]{1,9}(?:\.[0-9]{1,9}){0,3})", version)
-    parts = [int(part) for part in found[1].split(".")] if found else []
-    while parts and parts[-1] == 0:
-        parts.pop()
-    return tuple(parts)

@@ -1,0 +1,70 @@
+"""Lines that look like failures and are not."""
+
+from msgspec import Struct
+
+from doctor.explain.scan import Hit, Log, says
+
+ALWAYS = {
+    r"failed to allocate.*of pinned memory": "Pinned memory only makes transfers quicker; the engine goes on without it.",
+    r"is not a symbolic link": "WSL2 provides its driver libraries as copies. They work.",
+    r"Unable to register cu\w+ factory|computation placer already registered": "TensorFlow prints this on working machines.",
+    r"TF-TRT Warning|libnvinfer\S*.*(?:dlerror|cannot open)|Cannot dlopen some TensorRT": "TensorRT is optional.",
+    r"successful NUMA node read|could not open file to read NUMA node": "The machine has one NUMA node.",
+    r"ds4: .*(?:skipped: |; using q8 kernels|cache alloc failed)": "ds4 takes a slower path instead.",
+    r"failed to mlock|failed to VirtualLock": "The model is not locked into RAM, and still loads.",
+    r"module verification failed|taints kernel": "The kernel notes a module that is not its own, and loads it.",
+    r"Unable to initialize backend \W*(?:tpu|rocm)|libtpu\.so": "JAX tries each of its back ends.",
+    r"amdgpu version file missing|amdgpu\.ids: No such file": "The file is optional.",
+    r"Failed to load image Python extension": "Only torchvision's image decoding is affected.",
+    r"Failed to load plugin.*nccl|libnccl-\w+\.so|libibverbs\.so": "NCCL's network plugins are optional.",
+    r"Custom allreduce is disabled": "vLLM uses NCCL instead.",
+    r"cannot be preloaded.*ignored": "The loader goes on without that library.",
+    r"dxgkio_\w+: Ioctl failed": "WSL2's kernel prints this on working machines.",
+    r"but this is not a failure|ran out of memory trying to allocate.*performance gains": "TensorFlow uses a slower method.",
+}
+
+_PROBING = (
+    r"Unable to load (?:cudart|CUDA management)|(?:cuInit|nvmlInit\w*|cudaSetDevice) (?:err|failed:)|library.*load err|load_backend"
+    r"|Could not load dynamic library|Could not find cuda drivers|amdgpu (?:is not supported|too old)|unsupported Radeon iGPU"
+    r"|no rocblas support|not in compiled architectures|CUDA GPU is too old|NVIDIA driver too old|no compatible GPUs|no GPU detected"
+    r"|failed to initialize (?:CUDA|ROCm)|discovery|/dev/kfd|nvidia-smi.*not found|failed to load|inference compute|level=(?:DEBUG|TRACE)"
+)
+"""A program that tries several libraries or GPUs logs each miss."""
+_OPTIONAL = r"\bwarn|\x20W\x20|\bINFO\b"
+_WORKS = (
+    r"offloaded [1-9]\d*/\d+ layers|inference compute.*library=(?:cuda|rocm|metal|vulkan)|Created (?:TensorFlow )?device.*GPU:\d"
+    r"|device_type=\WGPU|(?:CUDA available|cuda\.is_available\(\))\W+True|(?:Nvidia|Radeon) GPU detected|detected GPUs"
+    r"|Application startup complete|Compute Capability detected"
+)
+_RETRY = r"retrying without pipeline parallelism|applying backoff|retrying with projector CPU|retrying with tiled"
+FINISHED = r"eval time =|(?:is listening|server listening) |runner started in|Application startup complete|Final estimate|100%\|"
+_SAME_START = 150
+"""Success within so many lines belongs to the same run, and not to a later one in the same thread."""
+
+PATTERNS = (*ALWAYS, _WORKS, _RETRY, FINISHED)
+
+
+class Harmless(Struct, frozen=True):
+    line: int
+    text: str
+    why: str
+
+
+def excuse(hit: Hit, log: Log, *, optional: bool = False) -> str | None:
+    """Why this line is no failure, if it is none. `optional` is for what a program may only warn of and do without."""
+    if why := next((why for pattern, why in ALWAYS.items() if log[pattern] and says(pattern, hit.text)), None):
+        return why
+    if any(0 <= retry.line - hit.line <= 6 for retry in log[_RETRY]) and says("alloc|memory", hit.text):
+        return "The engine tried again with less memory."
+    works = any(0 < later.line - hit.line <= _SAME_START for later in log[_WORKS])
+    if works and (says(_PROBING, hit.text) or (optional and says(_OPTIONAL, hit.text))):
+        return "The program went on, and found a GPU that works."
+    return None
+
+
+def gpu_works(log: Log) -> bool:
+    return bool(log[_WORKS])
+
+
+def harmless_lines(log: Log) -> list[Harmless]:
+    return [Harmless(hit.line, hit.text.strip(), why) for pattern, why in ALWAYS.items() for hit in log[pattern][:1]]
