@@ -185,19 +185,19 @@ def _limit_advice(target: Target, enough: int) -> tuple[list[str], tuple[str, ..
     """How to raise a WSL2 or cgroup limit to `enough` GiB, where the computer holds that much."""
     assert target.ram is not None
     if target.wsl:
-        # Where Windows' own total is unknown, WSL2's default of half gives it. Windows keeps 4 GiB.
-        host = target.host_ram or 2 * target.ram
-        if (enough + 4) * _GIB > host:
+        # Windows keeps 4 GiB. Its total is unknown once the user has set a limit of their own.
+        most = (target.host_ram or _UNKNOWN) // _GIB - 4
+        if enough > most:
             return [], ()
-        wanted = min(math.ceil(enough * 1.1), host // _GIB - 4)
+        wanted = min(math.ceil(enough * 1.1), most)
         text = (
             "By default WSL2 gets half of the computer's RAM. To raise it, put `[wsl2]` and under it "
             f"`memory={wanted}GB` in %UserProfile%\\.wslconfig, then run `wsl --shutdown` in Windows."
         )
-        if host > 2.2 * target.ram:
-            text += " Raise any container's or systemd unit's own memory limit too."
-        elif target.host_ram is None:
+        if target.host_ram is None:
             text += f" This takes a computer with at least {wanted + 4} GiB."
+        elif target.host_ram > 2.2 * target.ram:
+            text += " Raise any container's or systemd unit's own memory limit too."
         return [text], ("wsl.exe --shutdown",)
     if _is_capped(target) and enough * _GIB <= (target.host_ram or 0):
         text = (
