@@ -1,6 +1,7 @@
 """Questions about GPUs, drivers and toolkits, answered from the tables in `feed.data`."""
 
 import re
+from collections.abc import Iterable
 
 from feed.data.drivers import FIRST_TOOLKIT_WITH_SUFFIX, RELEASES, Release
 from feed.data.gpus import ARCHS, GFX_GENERICS, PCI_RANGES, Arch
@@ -107,6 +108,11 @@ def pci_gpu(device_id: int) -> Gpu | None:
         if first <= device_id <= last:
             return Gpu(arch=arch, name=f"NVIDIA {chip}", unified=about(arch).integrated)
     return None
+
+
+def cpu_feature_names(features: Iterable[str]) -> str:
+    """For people, who know /proc/cpuinfo's `pni` as SSE3."""
+    return ", ".join("sse3" if feature == "pni" else feature for feature in features)
 
 
 def gfx_name(kfd_version: int) -> str:

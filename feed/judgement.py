@@ -66,11 +66,9 @@ def host_obstacle(needs: Needs, target: Target) -> Fit | None:
     if needs.glibc and target.glibc and _numbers(needs.glibc) > _numbers(target.glibc):
         found = "another C library (musl)" if target.glibc == "0" else target.glibc
         return Fit("none", None, f"needs glibc {needs.glibc}, found {found}", "loader.glibc")
-    if target.cpu_features is not None:
-        # /proc/cpuinfo calls SSE3 "pni".
-        present = target.cpu_features | {"sse3"} if "pni" in target.cpu_features else target.cpu_features
-        if missing := [feature for feature in needs.cpu_features if feature not in present]:
-            return Fit("none", None, f"needs a CPU with {', '.join(missing)}", "cpu.illegal-instruction")
+    present = target.cpu_features
+    if missing := [feature for feature in needs.cpu_features if present is not None and feature not in present]:
+        return Fit("none", None, f"needs a CPU with {hardware.cpu_feature_names(missing)}", "cpu.illegal-instruction")
     return None
 
 

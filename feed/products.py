@@ -13,6 +13,8 @@ MEMORY = r"(?<![A-Z0-9.])([0-9]{1,3}) ?(?:GI?B|G)(?![A-Z0-9])"
 FOREIGN = frozenset({"APPLE", "INTEL", "ARC"})
 """Makers whose product names would otherwise pass for NVIDIA's: Apple M4, Arc Pro A40."""
 
+_BRANDS = {"sm_": {"NVIDIA", "GEFORCE", "QUADRO", "TESLA", "GTX", "RTX"}, "gfx": {"AMD", "RADEON", "FIREPRO", "RX"}}
+
 
 def words(name: str) -> Words:
     """Runs of letters and of digits, so that `RTX4090`, `rtx-4090` and `RTX(TM) 4090` are one name."""
@@ -52,6 +54,12 @@ def products_named(name: str) -> dict[str, str]:
     typed = words(name)
     if not typed or FOREIGN.intersection(typed):
         return {}
+    # A maker's name narrows the choice: a GeForce 6800 is no RX 6800, and AMD's A10 is not NVIDIA's.
+    makers = tuple(prefix for prefix, brands in _BRANDS.items() if brands.intersection(typed))
+    return {label: arch for label, arch in _meanings(typed).items() if not makers or arch.startswith(makers)}
+
+
+def _meanings(typed: Words) -> dict[str, str]:
     if found := _within(typed):
         return found
     model = tuple(word for word in typed if word not in {"NVIDIA", "AMD", "GEFORCE", "RADEON", "RTX"})

@@ -47,7 +47,7 @@ ARCHS = {
     "sm_37": Arch("Tesla K80", "K80", (9, 0), (11, 8), 470),
     "sm_50": _legacy(
         "GTX 750, 950M, 960M, 940M, MX110, MX130",
-        "GTX 745/750/850M/860M/950M/960M, 830M/920MX/930M/930MX/940M/940MX, GeForce 840M, MX110/MX130,"
+        "GTX 745/750/850M/860M/950M/960M, 830M/845M/945M/920MX/930M/930MX/940M/940MX, GeForce 840M, MX110/MX130,"
         "K620/K1200/K2200, M10/M500M/M520/M600M/M620/M1000M/M1200/M2000M",
     ),
     "sm_52": _legacy(
@@ -83,7 +83,7 @@ ARCHS = {
     "sm_88": Arch("compute capability 8.8", "", (13, 0)),
     "sm_89": Arch(
         "RTX 40, RTX Ada, L4, L40",
-        "RTX 4050/4060/4070/4080/4090, RTX 3050 A, L2/L4/L20/L40, RTX 5880, RTX 2000E, RTX 4000 SFF Ada,"
+        "RTX 4050/4060/4070/4080/4090, RTX 3050 A, L2/L4/L20/L40, RTX 5880, 2000E, RTX 4000 SFF Ada,"
         "RTX 500 Ada, RTX 1000 Ada, RTX 2000 Ada, RTX 3000 Ada, RTX 3500 Ada, RTX 4000 Ada, RTX 4500 Ada,"
         "RTX 5000 Ada, RTX 6000 Ada, RTX A2000 Ada, RTX A4000 Ada, RTX A4500 Ada, RTX A5000 Ada, RTX A6000 Ada",
         (11, 8),

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from feed.arch import VERDICTS, driver_wanted, sort_archs
 from feed.catalog import Package
-from feed.hardware import cuda_for_ptx_isa
+from feed.hardware import cpu_feature_names, cuda_for_ptx_isa
 from feed.matrix.gates import Breach
 from feed.matrix.table import Row
 from feed.target import Target
@@ -55,7 +55,7 @@ def _package_cells(package: Package) -> list[str]:
         needs.min_cuda and driver_wanted(needs.min_cuda, machine),
         ptx_floor and ptx_floor > (needs.min_cuda or (0, 0)) and f"for PTX, {driver_wanted(ptx_floor, machine)}",
         needs.glibc and f"glibc {needs.glibc}",
-        " ".join(needs.cpu_features),
+        cpu_feature_names(needs.cpu_features),
     ]
     return [
         package.label,

@@ -141,7 +141,7 @@ def test_a_package_whose_code_is_not_yet_known_is_tried_on_its_vendors_gpus():
         ([offer("sm_89", glibc="2.28")], machine("8.9", glibc="2.9"), {}, "loader.glibc", "2.28"),
         ([offer("sm_89", glibc="2.28")], machine("6.1", glibc="2.17"), {}, "arch.no-kernel-image", "sm_61"),
         ([offer(glibc="2.17")], machine(glibc="0"), {}, "loader.glibc", "musl"),
-        ([offer(cpu_features=("avx2",))], machine(cpu_features=frozenset()), {}, "cpu.illegal-instruction", "avx2"),
+        ([offer(cpu_features=("pni",))], machine(cpu_features=frozenset()), {}, "cpu.illegal-instruction", "sse3"),
         ([CUDA_129], machine(), {}, "gpu.none", "needs a GPU"),
         ([CPU], machine("8.9"), {}, "package.none", "--allow-cpu"),
         (FEED, machine("8.9", platform="windows-x86_64"), {}, "package.none", "linux-x86_64"),
@@ -164,10 +164,6 @@ def test_a_revoked_package_gives_way_to_an_older_one():
     result = select([revoked, *FEED], machine("8.9"))
     assert result.selected.offer == CUDA_129
     assert "corrupts output" in reason_for(result, revoked)
-
-
-def test_sse3_is_spelled_pni_by_the_kernel():
-    assert judge(offer(cpu_features=("sse3",)).package.needs, machine(cpu_features=frozenset({"pni"}))).verdict == "cpu"
 
 
 some_offers = st.builds(

@@ -112,7 +112,10 @@ def test_gpus_as_people_write_them(name, arch):
         ("M4 Max", "no CUDA"),
         ("Intel Arc Pro A40", "not an NVIDIA or AMD"),
         *((name, "not a GPU") for name in ("RTX 9090", "Quadro", "Quadro 4000", "sm_85", "sm_999", "8.9.1", "")),
-        *((name, "not a GPU") for name in ("gfx11-generic", "gfx", "Radeon HD 7900", "Radeon Graphics")),
+        *(
+            (name, "not a GPU")
+            for name in ("gfx11-generic", "gfx", "Radeon HD 7900", "Radeon Graphics", "GeForce 6800", "AMD A10")
+        ),
     ],
 )
 def test_an_ambiguous_or_unknown_gpu_is_refused_with_the_reason(name, why):
