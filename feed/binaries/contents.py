@@ -14,7 +14,8 @@ from feed.failures import BadInput
 MAX_FILES = 500_000
 """Names in one folder tree. A PyTorch environment has about 30,000."""
 _NEVER_BINARY = (".py", ".pyc", ".pyi", ".h", ".hpp", ".cuh", ".c", ".cpp", ".cu", ".json", ".txt", ".md", ".debug")
-_LINK_TIME_FOLDERS = {"stubs", "sysroot"}
+_NEVER_LOADED = {".git", "__pycache__", "include", "locale", "man", "terminfo", "zoneinfo", "stubs", "sysroot"}
+"""Folders of data, and of libraries that are only for linking against."""
 
 
 class Found(NamedTuple):
@@ -31,6 +32,8 @@ class Contents:
         """Whether the package ends at `root`. A file inspected alone has whatever its search paths reach."""
         self.binaries: list[Found] = []
         self.damaged: list[tuple[str, BadInput]] = []
+        self.impostors: list[str] = []
+        """Files named like a back end that are no binary, such as an empty file or a Git LFS pointer."""
         self.by_name: dict[str, Path] = {}
         """Every file by its lower-case name, which is how a loader with the right search path would find it."""
         self._read: dict[object, Found | None] = {}
@@ -70,6 +73,7 @@ class Contents:
             self.damaged.append((name, failure))
             return None
         if binary is None:
+            self.impostors += [name] if names.is_plug_in(name) else []
             return None
         found = Found(name, file, binary)
         # Zip files and wheels have no links, so they hold libx.so, libx.so.0 and libx.so.0.9 as three copies.
@@ -82,7 +86,7 @@ class Contents:
 def read_folder(root: Path, *, follow_links_out: bool = True) -> Contents:
     contents = Contents(Path(os.path.realpath(root)), confined=True)
     for file in _walk(contents.root, follow_links_out):
-        if _LINK_TIME_FOLDERS.isdisjoint(file.parts[len(contents.root.parts) : -1]) and contents.add(file):
+        if contents.add(file):
             contents.by_name.setdefault(file.name.lower(), file)
     return contents
 
@@ -115,11 +119,13 @@ def _walk(root: Path, follow_links_out: bool) -> Iterator[Path]:
                     f"{root} holds over {MAX_FILES:,} files, which is the limit.",
                     "Name the folder of the build itself.",
                 )
+            if entry.name in _NEVER_LOADED or (entry.name.endswith(_NEVER_BINARY) and not entry.is_dir()):
+                continue
             if entry.is_symlink():
                 links.append(Path(entry.path))
             elif entry.is_dir():
-                folders += [Path(entry.path)] if entry.name != ".git" else []
-            elif not entry.name.endswith(_NEVER_BINARY):
+                folders.append(Path(entry.path))
+            else:
                 yield Path(entry.path)
 
 

@@ -19,7 +19,6 @@ from feed.failures import BadInput
 from feed.hardware import Version
 
 FORMATS = "an ELF, PE or Mach-O binary, a static library, a cubin, fatbin or PTX file, a folder, or an archive"
-_PLUG_IN = re.compile(r"(?:lib)?ggml-[\w.-]+\.(?:so|dll)")
 
 
 class EmptyClaim(Struct, frozen=True):
@@ -135,7 +134,7 @@ def _read_alone(path: Path) -> Contents | None:
         # llama.cpp and ollama open their back ends as they start, so no header names them.
         ollama = [file.parent / "lib/ollama", file.parent.parent / "lib/ollama"] if "ollama" in first.name else []
         for plug_in in sorted([*file.parent.glob("*ggml-*"), *(each for it in ollama for each in it.rglob("*ggml-*"))]):
-            if _PLUG_IN.fullmatch(plug_in.name) and contents.add(plug_in):
+            if names.is_plug_in(plug_in.name) and contents.add(plug_in):
                 contents.by_name.setdefault(plug_in.name.lower(), plug_in)
         for library in (each for folder in ollama for each in folder.rglob("*.so.*")):
             contents.by_name.setdefault(library.name.lower(), library)
@@ -178,7 +177,7 @@ def _measure(contents: Contents, first: Found | None, format: str, shown: str, l
         format=format,
         components=found_components,
         linkage=linkage,
-        empty_claim=None if found_components else _empty_claim(roots or own, label),
+        empty_claim=None if found_components else _empty_claim(roots or own, contents.impostors, label),
         other_backends=other_backends,
         vendor_libraries=tuple(found.name for found in loaded if names.is_vendor(found.name) and found not in own),
         cpu_variants=tuple(sorted(found.name for found in variants)),
@@ -241,7 +240,7 @@ def _model_archs(loaded: Sequence[Found]) -> tuple[str, ...] | None:
     return tuple(sorted({arch for found in loaded for arch in found.binary.model_archs or ()})) or None
 
 
-def _empty_claim(binaries: Sequence[Found], label: str) -> EmptyClaim | None:
+def _empty_claim(binaries: Sequence[Found], impostors: Sequence[str], label: str) -> EmptyClaim | None:
     for found in binaries:
         if modules := found.binary.modules:
             archs = (
@@ -254,5 +253,8 @@ def _empty_claim(binaries: Sequence[Found], label: str) -> EmptyClaim | None:
                 return EmptyClaim(backend, f"{found.name} links {library}")
         if "ggml" in found.file.name and (backend := names.backend_in(found.file.name)):
             return EmptyClaim(backend, f"it holds {found.name}")
+    for name in impostors:
+        if backend := names.backend_in(names.file_name(name)):
+            return EmptyClaim(backend, f"{name} is not a binary")
     backend = names.backend_in(label)
     return EmptyClaim(backend, f"it is named {label}") if backend else None

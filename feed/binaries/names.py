@@ -7,7 +7,7 @@ _VENDOR = re.compile(
     r"(?:lib)?(?:"
     r"cublas(?:lt|mp)?|nvblas|cudart|cudadevrt|cudnn\w*|cudss\w*|cufftw?|cufile\w*|cupti|curand|cusolver(?:mg|mp)?"
     r"|cusparse(?:lt)?|cutensor\w*|culibos|nccl|npp[a-z]{1,4}|nvcomp\w*|nvfatbin|nvinfer\w*|nvjitlink|nvjpeg(?:2k)?"
-    r"|nvperf\w*|nvrtc|nvshmem\w*|nvtoolsext|nvvm|pcsamplingutil|checkpoint|cudadebugger"
+    r"|nvperf\w*|nvrtc|nvshmem\w*|nvtoolsext|nvvm|pcsamplingutil|cudadebugger"
     r"|(?:roc|hip)(?:blas(?:lt)?|fft\w*|rand|solver|sparse(?:lt)?|rtc\w*|roller|tracer|profiler\w*|tx)"
     r"|amdhip|amd_comgr\w*|hsa-\w+|miopen|rccl|aotriton\w*|magma\w*|mkl_\w+"
     r"|__nvcc_device_query|cicc|cuobjdump|cudafe\+\+|fatbinary|nvcc|nvdisasm|nvlink|ptxas"
@@ -43,6 +43,11 @@ def is_vendor(path: str) -> bool:
 
 def is_engine(path: str) -> bool:
     return bool(_ENGINE.match(file_name(path)))
+
+
+def is_plug_in(path: str) -> bool:
+    """One of ggml's back ends, which a program may open as it starts rather than link."""
+    return bool(re.fullmatch(r"(?:lib)?ggml-[\w.-]+\.(?:so|dll)", file_name(path)))
 
 
 def is_driver(library: str) -> bool:
