@@ -33,28 +33,58 @@ def switched_on(env: Mapping[str, str], names: Sequence[str]) -> list[str]:
     return [name for name in names if env.get(name, "").strip() not in ("", "0")]
 
 
-def probe_cuda(
-    env: Mapping[str, str], timeout: float, *, images: Sequence[Fatbin | None] = (), launcher: Launcher | None = None
-) -> CudaProbe:
-    """Run the kernel on every visible GPU, each in a child of its own, so that a crash belongs to one of them."""
-    deadline = time.monotonic() + timeout
-    forms = ["jit", "native"] if switched_on(env, FORCE_JIT) else ["jit"]
-    with ExitStack() as running:
-        first = running.enter_context(_test(env, timeout, launcher, 0, forms, images))
+class CudaRun(ExitStack):
+    """The kernel on every visible GPU, each in a child of its own, so that a crash belongs to one of them.
+
+    The first child starts at once, and counts the GPUs. Leaving the context ends them all.
+    """
+
+    def __init__(
+        self,
+        env: Mapping[str, str],
+        timeout: float,
+        *,
+        images: Sequence[Fatbin | None] = (),
+        launcher: Launcher | None = None,
+    ) -> None:
+        super().__init__()
+        deadline = time.monotonic() + timeout
+        forms = ["jit", "native"] if switched_on(env, FORCE_JIT) else ["jit"]
+        self._start = lambda gpu: _test(env, deadline - time.monotonic(), launcher, gpu, forms, images)
+        self._first = self.enter_context(self._start(0))
+
+    def read(self) -> CudaProbe:
+        first = self._first
         count = min(first.wait_for("count") or 0, MOST_GPUS)
-        left = deadline - time.monotonic()
-        others = [running.enter_context(_test(env, left, launcher, gpu, forms, images)) for gpu in range(1, count)]
-        children = [first, *others]
+        children = [first, *(self.enter_context(self._start(gpu)) for gpu in range(1, count))]
         for child in children:
             child.finish()
-    return CudaProbe(
-        fault=first.faults[0] if first.faults and count <= 0 else None,
-        api_version=first.value("api_version") or None,
-        interface=first.value("interface") or "",
-        devices=tuple(_device(gpu, children[gpu]) for gpu in range(count)),
-        loaded=tuple(dict.fromkeys(path for child in children for path in child.loaded)),
-        output=tuple(dict.fromkeys(line for child in children for line in child.output)),
-    )
+        return CudaProbe(
+            fault=first.faults[0] if first.faults and count <= 0 else None,
+            api_version=first.value("api_version") or None,
+            interface=first.value("interface") or "",
+            devices=tuple(_device(gpu, children[gpu]) for gpu in range(count)),
+            loaded=tuple(dict.fromkeys(path for child in children for path in child.loaded)),
+            output=tuple(dict.fromkeys(line for child in children for line in child.output)),
+        )
+
+
+class NvmlRun(ExitStack):
+    """The NVML survey. It starts at once, and leaving the context ends it."""
+
+    def __init__(self, env: Mapping[str, str], timeout: float, *, launcher: Launcher | None = None) -> None:
+        super().__init__()
+        self._child = self.enter_context(Child("survey", env, timeout, launcher))
+
+    def read(self) -> NvmlProbe:
+        child = self._child
+        child.finish()
+        return NvmlProbe(
+            fault=child.faults[0] if child.faults else None,
+            driver=child.value("driver") or None,
+            cards=msgspec.convert(child.values("card"), tuple[Card, ...]),
+            loaded=tuple(child.loaded),
+        )
 
 
 def with_machine_code(
@@ -101,21 +131,6 @@ def with_peer_copies(
     if copies and child.faults and child.faults[-1].fatal:
         copies[-1] = replace(copies[-1], fault=child.faults[-1])
     return replace(probe, peers=tuple(copies))
-
-
-def start_nvml(env: Mapping[str, str], timeout: float, *, launcher: Launcher | None = None) -> Child:
-    """Start the NVML survey. Use the child as a context manager, and `read_nvml` inside it."""
-    return Child("survey", env, timeout, launcher)
-
-
-def read_nvml(child: Child) -> NvmlProbe:
-    child.finish()
-    return NvmlProbe(
-        fault=child.faults[0] if child.faults else None,
-        driver=child.value("driver") or None,
-        cards=msgspec.convert(child.values("card"), tuple[Card, ...]),
-        loaded=tuple(child.loaded),
-    )
 
 
 def load_images(env: Mapping[str, str], images: Sequence[Fatbin], *, gpu: int = 0, timeout: float) -> Loads:

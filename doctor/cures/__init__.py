@@ -1,0 +1,1 @@
+"""Changes of environment that may cure a fault, and the trials that prove them."""
