@@ -64,6 +64,14 @@ def matrix(
     """
     if [markdown, junit].count("-") + as_json > 1:
         raise BadInput("input.usage", "Two formats were sent to stdout.", "Give --markdown or --junit a file name.")
+    for destination in filter(None, (markdown, junit)):
+        # Taken for a switch, the option swallows the first snapshot, and would overwrite it.
+        if destination.lower().endswith(".json"):
+            raise BadInput(
+                "input.usage",
+                f"{destination} is named like a snapshot, so it is not overwritten with Markdown or XML.",
+                "--markdown and --junit each take the file to write, or - for stdout.",
+            )
     requirements = [gates.parse_requirement(text) for text in required]
     only = {parse_platform(name) for name in platforms}
     old = gates.read_baseline(baseline) if baseline else None

@@ -140,6 +140,7 @@ def test_a_snapshots_text_stays_text_in_the_terminal(cli, tmp_path, saved):
         ("--baseline", "failed.json"),
         ("--require", "sm_89=cpu"),
         ("--markdown", "-"),
+        ("--junit", "failed.json"),
         ("--engine", "lama"),
     ],
 )
