@@ -11,8 +11,8 @@ from typing import BinaryIO
 
 from feed.failures import BadInput, Untrusted, from_os_error
 from feed.progress import Progress, silent
-from feed.transport import CHUNK, PATIENCE, NetworkFailure, Patience, Stream, dropped, retrying, shown
-from feed.workers import TICK
+from feed.transport import PATIENCE, NetworkFailure, Patience, Stream, dropped, retrying, shown
+from feed.workers import CHUNK, TICK
 
 UNPINNED_LIMIT = 10**12
 """The most that is taken of a file whose size nobody stated."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import email.utils
-import queue
+import functools
 import re
 import threading
 import time
@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Self, TypeVar
 from msgspec import Struct
 
 from feed.failures import Failure
-from feed.workers import TICK
+from feed.workers import CHUNK, TICK, Inbox
 
 if TYPE_CHECKING:
     import requests
 
 T = TypeVar("T")
 
-CHUNK = 1 << 20
 _TRICKLE = 1024
 """Fewer bytes than this are not progress, so that a server cannot keep a client waiting by dripping them."""
 _PASSING = {408, 425, 429, 500, 502, 503, 504}
@@ -88,8 +87,7 @@ class Stream:
         patience: Patience,
     ) -> None:
         self._url, self._waiting, self._patience = url, waiting, patience
-        self._items: queue.Queue[requests.Response | bytes | Exception] = queue.Queue(8)
-        self._closed = threading.Event()
+        self._inbox: Inbox[requests.Response | Exception | None] = Inbox()
         self._response: requests.Response | None = None
         self._pump = threading.Thread(target=self._receive, args=(headers, limit, decode), daemon=True)
         self._fresh, self._deadline = 0, time.monotonic() + patience.stall
@@ -98,7 +96,7 @@ class Stream:
         self._pump.start()
         try:
             response = self._take()
-            assert not isinstance(response, bytes)
+            assert response is not None and not isinstance(response, bytes)
             self.status: int = response.status_code
             self.headers: Mapping[str, str] = response.headers
             self._final_url = response.url
@@ -111,7 +109,7 @@ class Stream:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closed.set()
+        self._inbox.close()
         if self._response is not None:
             # Wakes the thread if it is blocked in a read. It raises if the response has already ended.
             with contextlib.suppress(OSError, ValueError, RuntimeError):
@@ -129,50 +127,47 @@ class Stream:
             raise _login_page(self._url, f"the page came from {shown(self._final_url)}")
 
     def _chunk(self) -> bytes:
-        chunk = self._take()
+        chunk = self._take() or b""
         assert isinstance(chunk, bytes)
         self._fresh += len(chunk)
         return chunk
 
-    def _take(self) -> "requests.Response | bytes":
+    def _take(self) -> "requests.Response | bytes | None":
+        if self._fresh >= _TRICKLE:
+            self._fresh, self._deadline = 0, time.monotonic() + self._patience.stall
         while True:
             self._waiting()
-            if self._fresh >= _TRICKLE:
-                self._fresh, self._deadline = 0, time.monotonic() + self._patience.stall
-            if time.monotonic() > self._deadline and self._items.empty():
+            ready = self._inbox.wait()
+            late = time.monotonic() > self._deadline
+            if ready:
+                item = self._inbox.take()
+                if isinstance(item, Exception):
+                    raise _explain(self._url, item, answered=self._response is not None) from item
+                if not (late and isinstance(item, bytes) and len(item) < _TRICKLE):
+                    return item
+            if late:
                 raise NetworkFailure(
                     f"The transfer from {host(self._url)} stalled for {self._patience.stall:g} s.",
                     f"Check the network, and any proxy or firewall. {_RESUME}",
                     self._url,
                     passing=True,
                 )
-            with contextlib.suppress(queue.Empty):
-                item = self._items.get(timeout=TICK)
-                if isinstance(item, Exception):
-                    raise _explain(self._url, item, answered=self._response is not None) from item
-                return item
-
-    def _give(self, item: "requests.Response | bytes | Exception") -> bool:
-        while not self._closed.is_set():
-            with contextlib.suppress(queue.Full):
-                self._items.put(item, timeout=TICK)
-                return True
-        return False
 
     def _receive(self, headers: Mapping[str, str], limit: int, decode: Callable[[Mapping[str, str]], bool]) -> None:
         try:
-            with _session(headers) as session:
-                # Later than the caller's own deadline: this one only ends a thread that was left behind.
-                response = session.get(self._url, stream=True, timeout=self._patience.stall + 5)
-                with response:
-                    self._response = response
-                    left, decoding, wanted = limit + 1, decode(response.headers), self._give(response)
-                    while wanted:
-                        chunk = response.raw.read1(min(CHUNK, left), decode_content=decoding) if left else b""
-                        left -= len(chunk)
-                        wanted = self._give(chunk) and bool(chunk)
+            # Later than the caller's own deadline: this one only ends a thread that was left behind.
+            with _session(headers).get(self._url, stream=True, timeout=self._patience.stall + 5) as response:
+                self._response = response
+                left, decoding = limit + 1, decode(response.headers)
+                self._inbox.put(response)
+                while left and not self._inbox.closed:
+                    if not (chunk := response.raw.read1(min(CHUNK, left), decode_content=decoding)):
+                        break
+                    left -= len(chunk)
+                    self._inbox.put(chunk)
+            self._inbox.put(None)
         except Exception as error:
-            self._give(error)
+            self._inbox.put(error)
 
 
 def retrying(
@@ -195,6 +190,14 @@ def retrying(
             time.sleep(min(TICK, left))
 
 
+@functools.cache
+def _connections() -> "requests.adapters.HTTPAdapter":
+    """Shared by all requests: a package is dozens of small files, and a TLS handshake costs more than most of them."""
+    from requests.adapters import HTTPAdapter
+
+    return HTTPAdapter()
+
+
 def _session(headers: Mapping[str, str]) -> "requests.Session":
     """requests itself follows the proxy variables, and drops Authorization when a redirect leaves the host."""
     import requests
@@ -210,6 +213,7 @@ def _session(headers: Mapping[str, str]) -> "requests.Session":
                 )
 
     session = requests.Session()
+    session.mount("https://", _connections())
     session.max_redirects = 10
     session.headers.update({"User-Agent": "engine-doctor", "Accept-Encoding": "identity", **headers})
     session.hooks["response"].append(check_redirect)

@@ -1,17 +1,60 @@
 """Runs jobs side by side, while progress and cancelling stay on the thread that started them."""
 
+import collections
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from feed.failures import Cancelled
 from feed.progress import Progress
 
 T = TypeVar("T")
 
+CHUNK = 1 << 20
 TICK = 0.1
 """Seconds between two reports of progress."""
+
+
+class Inbox(Generic[T]):
+    """A bounded queue that joins small chunks of bytes. TLS yields 16 kB a read, too little to wake a thread for."""
+
+    def __init__(self) -> None:
+        self._items: collections.deque[T | bytes] = collections.deque()
+        self._changed = threading.Condition()
+        self._held = 0
+        self.closed = False
+
+    def put(self, item: T | bytes) -> None:
+        with self._changed:
+            self._items.append(item)
+            self._held += len(item) if isinstance(item, bytes) else 0
+            if self._held >= CHUNK or not isinstance(item, bytes):
+                self._changed.notify()
+            self._changed.wait_for(lambda: self._held < 8 * CHUNK or self.closed)
+
+    def wait(self) -> bool:
+        """Whether there is something to take, after one tick at most."""
+        with self._changed:
+            if self._held < CHUNK and (not self._items or isinstance(self._items[-1], bytes)):
+                self._changed.wait(TICK)
+            return bool(self._items)
+
+    def take(self) -> T | bytes:
+        with self._changed:
+            chunks, size = [], 0
+            while self._items and size < CHUNK and isinstance(chunk := self._items[0], bytes):
+                chunks.append(chunk)
+                size += len(chunk)
+                self._items.popleft()
+            self._held -= size
+            self._changed.notify()
+            return b"".join(chunks) if chunks else self._items.popleft()
+
+    def close(self) -> None:
+        with self._changed:
+            self.closed = True
+            self._changed.notify()
 
 
 class Tally:

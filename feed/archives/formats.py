@@ -16,10 +16,10 @@ from typing import IO, Literal, cast
 from msgspec import Struct
 
 from feed.archives.rules import MAX_NAME, Budget, Refused
+from feed.workers import CHUNK
 
 Kind = Literal["file", "folder", "symlink", "hardlink"]
 
-_CHUNK = 1 << 20
 _MAX_HEADERS = 1 << 16
 """Bytes of tar headers for one member. tarfile would hold any amount in memory."""
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
@@ -40,7 +40,7 @@ def _unzstd(stream: IO[bytes]) -> object:
     import zstandard
 
     reader = zstandard.ZstdDecompressor(max_window_size=1 << 30)
-    return reader.stream_reader(stream, read_size=_CHUNK, read_across_frames=True, closefd=False)
+    return reader.stream_reader(stream, read_size=CHUNK, read_across_frames=True, closefd=False)
 
 
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], object]] = {
@@ -108,7 +108,7 @@ def _decoding() -> Iterator[None]:
 def _chunks(read: Callable[[int], bytes], size: int) -> Iterator[bytes]:
     with _decoding():
         while size:
-            if not (chunk := read(min(size, _CHUNK))):
+            if not (chunk := read(min(size, CHUNK))):
                 raise EOFError("it ends inside a file")
             size -= len(chunk)
             yield chunk
@@ -169,7 +169,7 @@ def _tar_members(stream: IO[bytes], budget: Budget) -> Iterator[Member]:
     if source.last != bytes(tarfile.BLOCKSIZE):
         raise EOFError("its end mark is missing")
     # A compressor's checksum is compared only at the end of its stream.
-    while padding := source.take(_CHUNK):
+    while padding := source.take(CHUNK):
         budget.spend(size=len(padding))
 
 

@@ -11,7 +11,7 @@ MAX_NAME = 1024
 MAX_DEPTH = 64
 MAX_BYTES = 50 * 10**9
 MAX_RATIO = 100
-"""Real engines and their libraries unpack to less than ten times their size."""
+"""Machine code compresses far less than this; a run of zeros far more."""
 ALWAYS_ALLOWED = 250 * 10**6
 
 Parts = tuple[str, ...]
