@@ -32,8 +32,8 @@ class Contents:
         """Whether the package ends at `root`. A file inspected alone has whatever its search paths reach."""
         self.binaries: list[Found] = []
         self.damaged: list[tuple[str, BadInput]] = []
-        self.impostors: list[str] = []
-        """Files named like a back end that are no binary, such as an empty file or a Git LFS pointer."""
+        self.engine_files: list[str] = []
+        """Files named like an engine that are no binary: a script, or a Git LFS pointer in place of a library."""
         self.by_name: dict[str, Path] = {}
         """Every file by its lower-case name, which is how a loader with the right search path would find it."""
         self._read: dict[object, Found | None] = {}
@@ -73,7 +73,7 @@ class Contents:
             self.damaged.append((name, failure))
             return None
         if binary is None:
-            self.impostors += [name] if names.is_plug_in(name) else []
+            self.engine_files += [name] if names.is_engine(name) else []
             return None
         found = Found(name, file, binary)
         # Zip files and wheels have no links, so they hold libx.so, libx.so.0 and libx.so.0.9 as three copies.

@@ -6,7 +6,7 @@ from feed.binaries.elf import Elf
 from feed.binaries.records import Code
 from feed.binaries.region import Malformed, Region
 
-_COMMENTS = re.compile(rb"//[^\n]*|/\*.*?(?:\*/|\Z)", re.S)
+_COMMENTS = re.compile(rb"//[^\r\n]*|/\*.*?(?:\*/|\Z)", re.S)
 _PTX_HEAD = re.compile(rb"\s*\.version\s+(\d{1,2})\.(\d)\s+\.target\s+(?:\w+\s*,\s*)*(?:sm|compute)_(\d{2,3}[af]?)\b")
 _ABI_7_SPECIFIC = 0x800
 _RELEASE = re.compile(rb"Cuda compilation tools, release (\d\d)\.")

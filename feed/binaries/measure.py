@@ -96,7 +96,8 @@ def measure_arch_list(archs: tuple[str, ...]) -> Measurement:
 def own_binaries(contents: Contents, first: Found | None = None) -> list[Found]:
     """The binaries that speak for the package: not its vendors' libraries, unless it has nothing else."""
     own = [found for found in contents.binaries if found is first or not names.is_vendor(found.name)]
-    if not any(found.binary.role != "object" for found in own) and len(own) < len(contents.binaries) and not first:
+    has_more = first or contents.engine_files or any(found.binary.role != "object" for found in own)
+    if not has_more and len(own) < len(contents.binaries):
         contents.deepen()
         own = contents.binaries
     platform = _main_platform([first] if first else own)
@@ -150,7 +151,9 @@ def _measure(contents: Contents, first: Found | None, format: str, shown: str, l
         if names.is_engine(name) or names.backend_in(names.file_name(name)) or not found_components:
             raise failure
     if not own:
-        raise BadInput("input.unreadable", f"{shown} holds no program, library or GPU code.", f"Name {FORMATS}.")
+        raise BadInput(
+            "input.unreadable", f"{shown} holds no program, library or GPU code of its own.", f"Name {FORMATS}."
+        )
     roots = [found for found in own if found is first or found.binary.modules or names.is_engine(found.name)]
     linkage, loaded = follow(contents, roots or own)
     platform = _main_platform(own)
@@ -177,7 +180,7 @@ def _measure(contents: Contents, first: Found | None, format: str, shown: str, l
         format=format,
         components=found_components,
         linkage=linkage,
-        empty_claim=None if found_components else _empty_claim(roots or own, contents.impostors, label),
+        empty_claim=None if found_components else _empty_claim(roots or own, contents.engine_files, label),
         other_backends=other_backends,
         vendor_libraries=tuple(found.name for found in loaded if names.is_vendor(found.name) and found not in own),
         cpu_variants=tuple(sorted(found.name for found in variants)),
@@ -240,7 +243,7 @@ def _model_archs(loaded: Sequence[Found]) -> tuple[str, ...] | None:
     return tuple(sorted({arch for found in loaded for arch in found.binary.model_archs or ()})) or None
 
 
-def _empty_claim(binaries: Sequence[Found], impostors: Sequence[str], label: str) -> EmptyClaim | None:
+def _empty_claim(binaries: Sequence[Found], engine_files: Sequence[str], label: str) -> EmptyClaim | None:
     for found in binaries:
         if modules := found.binary.modules:
             archs = (
@@ -253,7 +256,7 @@ def _empty_claim(binaries: Sequence[Found], impostors: Sequence[str], label: str
                 return EmptyClaim(backend, f"{found.name} links {library}")
         if "ggml" in found.file.name and (backend := names.backend_in(found.file.name)):
             return EmptyClaim(backend, f"it holds {found.name}")
-    for name in impostors:
+    for name in filter(names.is_plug_in, engine_files):
         if backend := names.backend_in(names.file_name(name)):
             return EmptyClaim(backend, f"{name} is not a binary")
     backend = names.backend_in(label)

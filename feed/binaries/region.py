@@ -8,8 +8,8 @@ from feed.text import size
 
 MAX_READ = 64_000_000
 """Bytes in one table or one unpacked image. PyTorch's largest string table is a fraction of this."""
-MAX_STEPS = 500_000
-"""Headers in one file. cuBLASLt has a few tens of thousands at most."""
+MAX_STEPS = 200_000
+"""Headers in one file. cuBLASLt has under 30,000."""
 MAX_FILE_READ = 1_000_000_000
 """Bytes of tables and images read or unpacked for one file, however often its headers point at the same ones."""
 _CHUNK = 1 << 20

@@ -84,6 +84,12 @@ def test_each_fault_is_named(read, data, message):
         read(data)
 
 
+def test_too_many_headers_are_refused(read):
+    unknown_kind = struct.pack("<HHI56x", 99, 0x101, 64)
+    with pytest.raises(BadInput, match="over 200,000 headers"):
+        read(struct.pack("<IHHQ", 0xBA55ED50, 1, 16, 64 * 200_001) + unknown_kind * 200_001)
+
+
 @pytest.mark.parametrize("packing", ["zstd", "lz4"])
 def test_a_stated_size_is_never_allocated(read, packing):
     assert read(patched(fatbin(["sm_86"], packing=packing), 72, "<Q", 2**62)).needs.archs == ("sm_86",)

@@ -126,10 +126,10 @@ def test_fatbin_embedded_as_data_in_a_driver_api_program(tmp_path):
     assert measure(library).needs.archs == ("sm_89",)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_ptx_as_editors_save_it(tmp_path, encoding):
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("ascii", "\r")])
+def test_ptx_as_editors_save_it(tmp_path, encoding, newline):
     text = "/* .version 1.0 */\n" + (BINARIES / "compute_80.ptx").read_text()
-    (tmp_path / "kernel.txt").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    (tmp_path / "kernel.txt").write_bytes(text.replace("\n", newline).encode(encoding))
     assert measure(tmp_path / "kernel.txt").needs.ptx_isa == {"compute_80": (9, 0)}
 
 

@@ -64,6 +64,9 @@ def test_vendor_libraries_lend_no_archs_but_report_their_own(tmp_path):
     for name, archs in (("gpu", ["sm_89"]), ("cpu", [])):
         shutil.copy(vendor, engine_folder(tmp_path / name, archs) / "lib")
         assert measure(tmp_path / name).needs.archs == tuple(archs)
+    (tmp_path / "vendor/llama-server").write_text("#!/bin/sh\n")
+    with pytest.raises(BadInput, match="of its own"):
+        measure(tmp_path / "vendor")
 
 
 def test_builds_of_one_library_are_alternatives_each_with_its_floor(tmp_path):
