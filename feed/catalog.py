@@ -90,3 +90,5 @@ class Offer(Struct, frozen=True, kw_only=True):
     trust: Trust
     base: str = ""
     """The folder or URL that each file's `path` is relative to."""
+    measured: bool = True
+    """False where `needs` is only what an upstream name or index declares. Empty `archs` then means unknown."""
