@@ -23,7 +23,7 @@ def _machine(name: str, examination: "Examination") -> Machine:
 def this_machine() -> Machine:
     from doctor.examine import examine
 
-    return _machine("", examine())
+    return _machine("", examine(peers=False, release=False))
 
 
 def saved_machine(path: Path, name: str = "") -> Machine:

@@ -41,12 +41,12 @@ def target_options(command: F) -> F:
 
 
 def resolve_target(gpus: Sequence[str], driver: str | None, platform: str | None) -> Target:
-    """The machine that the flags describe or, with none of them, this one."""
+    """The machine that the flags describe or, with none of them, this one. A GPU that does not work yet is in it."""
     if described := described_target(gpus, driver, platform):
         return described
     from doctor.examine import examine
 
-    return examine().target
+    return examine(peers=False, release=False).hardware
 
 
 def described_target(gpus: Sequence[str], driver: str | None, platform: str | None) -> Target | None:
