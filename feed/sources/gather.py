@@ -11,12 +11,15 @@ from feed.failures import BadInput
 
 SERVERS = {"llama-server": "llama.cpp", "ollama": "ollama", "ds4-server": "ds4", "ds4": "ds4", "strata": "strata"}
 MAX_ENTRIES = 500_000
+MAX_DATA_FILE = 500_000_000
+"""A larger file that is neither a program nor a library is taken for a model."""
 
 _TOOLS = re.compile(r"(?:llama-(?:server|cli)|ollama|ds4[\w-]*|strata[\w-]*)(?:\.exe)?")
 _LIBRARY = re.compile(r".+\.(?:so(?:\.\d+)*|dll|dylib)", re.IGNORECASE)
 _ENGINE_LIBRARY = re.compile(r"lib(?:ggml|llama|mtmd|ds4|strata).*")
 _KERNELS = (".metal", ".metallib", ".hsaco", ".co", ".dat")
 _MODELS = (".gguf", ".safetensors", ".pt", ".pth", ".ckpt", ".onnx", ".part", ".incomplete")
+_SCRIPTS = (".py", ".sh")
 _SOURCE_SIGNS = (".git", "CMakeLists.txt", "CMakeCache.txt", "Makefile", "go.mod", "Cargo.toml")
 _SKIPPED_FOLDERS = ("CMakeFiles", "node_modules", "__pycache__", "models", "blobs")
 _PROGRAM_MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
@@ -25,17 +28,17 @@ _PROGRAM_MAGIC = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 def gather(path: Path, into: Path) -> None:
     """Fill `into` with what it takes to run the program or build folder `path`."""
     root, files = _of_folder(path) if path.is_dir() else _of_program(path)
-    if not files:
+    if not any(_is_library(file) or _is_program(file) or file.suffix in _SCRIPTS for file in files):
         raise BadInput("package.invalid", f"{path} holds no program or library.", "Build the engine first.")
     chosen = {file: into / file.relative_to(root) for file in files}
     for file, copy in chosen.items():
         copy.parent.mkdir(parents=True, exist_ok=True)
         real = Path(os.path.realpath(file))
-        # The packer follows a link that leaves its folder, and keeps one that stays, so nothing is copied twice.
-        with suppress(OSError):
-            copy.symlink_to(chosen[real] if real != file and real in chosen else real)
+        if real != file and real in chosen:  # libx.so, beside libx.so.1. Without links, it is a second copy.
+            with suppress(OSError):
+                copy.symlink_to(chosen[real])
         if not copy.is_symlink():
-            shutil.copy2(file, copy)
+            shutil.copy(file, copy)
 
 
 def server_engine(name: str) -> str | None:
@@ -113,7 +116,9 @@ def _is_program(path: Path) -> bool:
 
 
 def _is_model(path: Path) -> bool:
-    return path.suffix.lower() in _MODELS or _start(path) == b"GGUF"
+    if path.suffix.lower() in _MODELS or _start(path) == b"GGUF":
+        return True
+    return path.stat().st_size > MAX_DATA_FILE and not (_is_library(path) or _is_program(path))
 
 
 def _start(path: Path) -> bytes:

@@ -1,10 +1,12 @@
 """Replaces what a package claims with what its binaries hold."""
 
+import tarfile
 import tempfile
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from feed import archives, hardware
@@ -27,7 +29,7 @@ def measure_staged(offer: Offer, root: Path) -> Offer:
     needs = _checked(root, package.label, [package.files[0].name, declared.backend]).needs
     if needs.platform == ANY_PLATFORM:
         needs = replace(needs, platform=declared.platform)
-    if package.engine == "ollama" and declared.backend == "cpu":
+    if package.files[0].name.startswith("ollama") and declared.backend == "cpu":
         # Its one archive also serves machines without a GPU: the CUDA code is opened only where it can be used.
         needs = replace(needs, backend="cpu", archs=(), ptx_isa={}, min_cuda=None)
     elif declared.backend in _GPU_CODE and any(a.startswith(_GPU_CODE[declared.backend]) for a in needs.archs):
@@ -95,11 +97,7 @@ def _conda_build(path: Path) -> str:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as bundle:
             return next((name for name in bundle.namelist() if name.startswith("pkg-") and name.endswith(".zst")), "")
-    if path.name.endswith(".tar.bz2"):
-        import tarfile
-
-        import msgspec
-
+    if path.name.endswith(".tar.bz2") and tarfile.is_tarfile(path):
         with tarfile.open(path) as bundle:
             for member in bundle:
                 if member.name == "info/index.json" and (stream := bundle.extractfile(member)):
