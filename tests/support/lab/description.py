@@ -7,7 +7,6 @@ import msgspec
 from tests.support.materials import FIXTURES
 
 MACHINES = FIXTURES / "machines"
-SYSTEM_LIBRARIES = "/usr/lib/x86_64-linux-gnu"
 
 # By call: a status to return, or "segv", "abort" or "hang".
 Faults = dict[str, int | Literal["segv", "abort", "hang"]]
@@ -37,8 +36,13 @@ class Driver(Table):
     build: str = ""  # WSL: the version of the Linux libraries inside the Windows driver
     kernel: str = ""  # the loaded module's version, where it differs
     on_disk: str = ""  # the installed module's version, where it differs
+    built_for: str = ""  # the kernel that the installed module was built for, where that is not the running one
+    old_stores: list[str] = []  # WSL: the builds of earlier drivers whose folders remain
+    needs_glibc: str = ""  # a version that libcuda asks the C library for
+    uvm: bool = True
     module: Literal["open", "proprietary", "nouveau", "nova_core", "vfio-pci", "none"] = "open"
     folder: str = ""
+    unlisted: bool = False  # ldconfig is not told of the folder
     parts: list[Part] = msgspec.field(default_factory=lambda: ["cuda", "nvml", "jit"])
     peers: Literal["work", "none", "lose-data"] = "work"
     warm_cache: bool = False
@@ -49,7 +53,7 @@ class Libraries(Table):
     """More libraries than the driver's own."""
 
     parts: list[Literal[Part, "jit-without-entry", "stub", "stub-as-driver"]]
-    folder: str = SYSTEM_LIBRARIES
+    folder: str = ""  # by default, where the distribution keeps libraries
     version: str = "580.178.04"
     package: str = ""
     ldconfig: str = ""  # the file under /etc/ld.so.conf.d that lists the folder
@@ -81,13 +85,14 @@ class Node(Table):
 
 class Expect(Table):
     arguments: list[str] = []
-    error: str = ""  # the first error, and the only one but for `also`
+    error: str = ""  # the first error, and the only one but for `also`; "a|b" where both ids are right
     also: list[str] = []
     notes: list[str] = []  # warnings and information that must be there
+    may_fail: bool = False  # the notes may be errors
     quiet: bool = False  # no warning at all
     says: list[str] = []  # patterns, in the first error or else in the notes
     never: list[str] = []  # patterns, in any fix
-    verified: bool = False
+    verified: bool | Literal["either"] = False
     shows: list[str] = []  # patterns, in the terminal view
 
 

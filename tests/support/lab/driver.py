@@ -14,6 +14,9 @@ from tests.support.lab.hardware import abilities, find_card
 from tests.support.materials import FIXTURES, ROOT, cached, need
 
 SOURCES = FIXTURES / "driver"
+KERNEL = ROOT / "engine/driver/kernel.ptx"
+PROGRAM = [sys.executable, "-IS", str(Path(__file__).with_name("program.py"))]
+RIGHT_OUTPUT = [number * 1664525 + number for number in range(64)]
 MARKER = b"@@ settings go here @@"
 ROOM = 16384
 STEMS = {"cuda": "libcuda.so", "nvml": "libnvidia-ml.so", "jit": "libnvidia-ptxjitcompiler.so"}
@@ -42,6 +45,12 @@ def _built():
     return cached(f"stand-in-driver-{hashlib.sha256(recipe).hexdigest()[:12]}", _compile)
 
 
+def _ask_for_glibc(image, version):
+    """Renames the oldest symbol version that the library needs, so that the real loader refuses it."""
+    oldest = re.search(rb"GLIBC_2\.(2\.5|17)\0", image)[0]
+    return image.replace(oldest, f"GLIBC_{version}".encode()[: len(oldest) - 1].ljust(len(oldest), b"\0"), 1)
+
+
 def write_library(path, build, settings):
     lines = (f"{key}={int(value) if isinstance(value, bool) else value}\0" for key, value in settings.items())
     text = "".join(lines).encode()
@@ -51,6 +60,8 @@ def write_library(path, build, settings):
     image = bytearray((_built() / build).read_bytes())
     start = image.index(MARKER)
     image[start : start + ROOM] = text.ljust(ROOM, b"\0")
+    if wanted := settings.get("needs_glibc"):
+        image = _ask_for_glibc(image, wanted)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     path.write_bytes(image)
@@ -124,7 +135,7 @@ def driver_settings(version, driver, gpus, cache):
         "cache": cache,
         "warm_cache": driver.warm_cache,
         "peers": driver.peers,
-        "kernel_source": ROOT / "engine/driver/kernel.ptx",
+        "kernel_source": KERNEL,
         "gpus": len(gpus),
         **{f"gpu{i}.{key}": value for i, gpu in enumerate(gpus) for key, value in _gpu_settings(i, gpu).items()},
     }
