@@ -119,7 +119,7 @@ class Keys:
         raise BadInput(
             "input.usage",
             f"The passphrase does not open {path}." if typed or self._passphrase else f"{path} is encrypted.",
-            f"Set {PASSPHRASE_VARIABLE} to its passphrase, or run this in a terminal.",
+            f"Type its passphrase in a terminal, or set {PASSPHRASE_VARIABLE} to it.",
         )
 
 

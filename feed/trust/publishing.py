@@ -51,7 +51,7 @@ def matching(catalog: Catalog, words: Sequence[str]) -> list[Package]:
         return found
     raise BadInput(
         "input.usage",
-        f"The feed has no package {' '.join(words)!r}.",
+        f"The feed has no package {' '.join(words)!r}." if words else "No package was named.",
         "Name it as ENGINE VERSION, as ENGINE VERSION BUILD, or by its id.",
         [f"{package.label} ({package.id})" for package in catalog.packages[:30]],
     )

@@ -31,8 +31,9 @@ def load(name: str | None = None, *, refresh: bool = True) -> Listing:
         return Listing(tuple(offers), catalog.advisories)
     if name is not None:
         return _load_added(name, refresh, alone=True)
-    # Added feeds come first, so that a mirror serves its files in place of the address that the bundled feed names.
-    return _merge([*(_load_added(added, refresh, alone=False) for added in added_names()), load(BUNDLED)])
+    listings = [*(_load_added(added, refresh, alone=False) for added in added_names()), load(BUNDLED)]
+    # The first feed to list a package serves it: a mirror before the bundled feed, and one that is down last.
+    return _merge(sorted(listings, key=lambda each: any(f.id == "network.failed" for f in each.findings)))
 
 
 def listing_of(subscription: Subscription) -> Listing:

@@ -35,8 +35,15 @@ class Walk:
         self._origin = origin
         self._read = read
         self._files: dict[str, bytes] = {}
-        with self._judging("root"):
+        try:
             self._trusted = TrustedMetadataSet(memory.roots[-1], EnvelopeType.METADATA)
+        except (exceptions.RepositoryError, ValueError) as error:
+            raise Untrusted(
+                "trust.signature",
+                f"The root file of {origin} does not match its own signature: it was edited or damaged.",
+                "Get an untouched root.json from the publisher.",
+                [str(error)],
+            ) from error
         self._trusted.reference_time = now
 
     def run(self) -> Copy:

@@ -158,6 +158,13 @@ def test_an_expired_last_copy_is_refused_and_does_not_block_the_other_feeds(web,
     assert [(each.id, each.severity) for each in listing.findings] == [("trust.expired", "warning")]
 
 
+def test_a_feed_that_is_down_does_not_hide_the_same_package_in_one_that_is_up(feed, web):
+    feed.add("usb")
+    assert feeds_of(registry.load()) == {"team", "bundled"}
+    web.misbehave("status", status=404)
+    assert feeds_of(registry.load()) == {"usb", "bundled"}
+
+
 def test_a_feed_that_lies_fails_the_load_of_all_feeds(feed, web):
     feed.catalog_file.write_text("{}")
     assert refusal(registry.load) == "trust.hash"
