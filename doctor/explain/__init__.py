@@ -1,1 +1,1 @@
-"""Reading a log: reader (text) -> scan (matching lines) -> facts -> rules (leads) -> reason (ranked findings)."""
+"""Reading a log: reader (text) -> scan (lines) -> facts -> rules (leads) -> reason (ranked findings)."""

@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from doctor.explain.facts import Facts, Seen
 from doctor.explain.leads import Depth, Lead
 from doctor.explain.machine import foreign_jit, lines
-from doctor.explain.scan import Hit, says
+from doctor.explain.patterns import says
+from doctor.explain.scan import Hit
 from feed import hardware
 from feed.arch import Fit, driver_wanted, fit
 from feed.catalog import Needs

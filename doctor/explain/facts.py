@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from doctor.explain import stacks
 from doctor.explain.advisories import Run, context_option, program_name
-from doctor.explain.scan import QUOTA, Hit, Log, says
+from doctor.explain.patterns import says
+from doctor.explain.scan import QUOTA, Hit, Log
 from feed import hardware
 from feed.arch import parse_archs
 from feed.failures import BadInput
@@ -39,7 +40,10 @@ _TOOLKIT = (
     r"compilation tools, release (\d\d?\.\d)|compiler identification is NVIDIA (\d\d?\.\d)|cuda[-/\\]v?(\d\d\.\d)"
 )
 _ARCH = r"(?:sm|compute)_\d\d\d?[af]?"
-_ARCHS = rf"({_ARCH}(?:[,;'\x22\x20]+{_ARCH})+)|(?:ARCHS =|was compiled for:|archs=\x22?\[?) (\d\d\d\d?(?:[,\x20]\d\d\d\d?)*)\b"
+_ARCHS = (
+    rf"({_ARCH}(?:[,;'\x22\x20]+{_ARCH})+)"
+    r"|(?:ARCHS =|was compiled for:|archs=\x22?\[?) (\d\d\d\d?(?:[,\x20]\d\d\d\d?)*)\b"
+)
 _LIBRARY = r"(/[\w./+-]*)?\blib(cuda|nvidia-ml|nvidia-ptxjitcompiler|nvidia-nvvm)\.so((?:\.\d+)*)(\*?)"
 _WSL = r"microsoft-standard|(?:^|[\s(\[,\x22])WSL\x20?2?(?:[\s).,:\]]|$)|/mnt/[c-e]/|/dev/dxg|/usr/lib/wsl/[\w./]*\*?"
 _NOT_WSL = r"/wsl/\S*\*|wsl\W+(?:false|no\b)|(?:not|no|without) (?:using |in |on )?wsl|\[\x20\] wsl|ENOENT"
@@ -52,7 +56,10 @@ _VARIABLE = (
     r"\b((?:CUDA|NVIDIA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_(?:DISABLE|FORCE)_PTX_JIT|GGML_CUDA_P2P|LD_LIBRARY_PATH"
     r"|HSA_OVERRIDE_GFX_VERSION)(=|:|\W\] = )([^\s`]*)"
 )
-_COMMAND = r"(\bllama-[a-z-]+|[/\\](?:perplexity|main|server))(?:\.exe)?\x22?((?:\x20+[\\^`]\n\s*|\x20+)-(?:.*[\\^`]\x20*\n)*.*)"
+_COMMAND = (
+    r"(\bllama-[a-z-]+|[/\\](?:perplexity|main|server))(?:\.exe)?\x22?"
+    r"((?:\x20+[\\^`]\n\s*|\x20+)-(?:.*[\\^`]\x20*\n)*.*)"
+)
 _PROGRAM = r"\b(llama-perplexity)\b|\b(perplexity): (?:calculating|tokenizing|saving)"
 _FAMILY = r"(beellama)|(ik_llama)|(ollama)|\b(ds4):|(vllm)|(ggml|llama[-_.](?:cpp|server|cli|perplexity|model))"
 _BUILD = r"\b(?:version|build)(?::| =) b?(\d+) \([0-9a-z]+\)|llama-cpp-(\d\d\d\d+)\b|build(?:_info)? : b(\d+)"

@@ -1,8 +1,10 @@
 """Lines that look like failures and are not."""
+# ruff: noqa: E501
 
 from msgspec import Struct
 
-from doctor.explain.scan import Hit, Log, says
+from doctor.explain.patterns import says
+from doctor.explain.scan import Hit, Log
 
 ALWAYS = {
     r"failed to allocate.*of pinned memory": "Pinned memory only makes transfers quicker; the engine goes on without it.",
@@ -17,6 +19,8 @@ ALWAYS = {
     r"amdgpu version file missing|amdgpu\.ids: No such file": "The file is optional.",
     r"Failed to load image Python extension": "Only torchvision's image decoding is affected.",
     r"Failed to load plugin.*nccl|libnccl-\w+\.so|libibverbs\.so": "NCCL's network plugins are optional.",
+    r"failed to fit params to free device memory": "llama.cpp could not tune its settings, and keeps those it was given.",
+    r"VRAM usage didn\W+t recover": "ollama stopped waiting for the driver's count of free memory.",
     r"Custom allreduce is disabled": "vLLM uses NCCL instead.",
     r"cannot be preloaded.*ignored": "The loader goes on without that library.",
     r"dxgkio_\w+: Ioctl failed": "WSL2's kernel prints this on working machines.",
@@ -27,12 +31,14 @@ _PROBING = (
     r"Unable to load (?:cudart|CUDA management)|(?:cuInit|nvmlInit\w*|cudaSetDevice) (?:err|failed:)|library.*load err|load_backend"
     r"|Could not load dynamic library|Could not find cuda drivers|amdgpu (?:is not supported|too old)|unsupported Radeon iGPU"
     r"|no rocblas support|not in compiled architectures|CUDA GPU is too old|NVIDIA driver too old|no compatible GPUs|no GPU detected"
-    r"|failed to initialize (?:CUDA|ROCm)|discovery|/dev/kfd|nvidia-smi.*not found|failed to load|inference compute|level=(?:DEBUG|TRACE)"
+    r"|failed to initialize (?:CUDA|ROCm)|discovery|/dev/kfd|nvidia-smi.*not found|failed to load \S*ggml-|inference compute|level=(?:DEBUG|TRACE)"
 )
 """A program that tries several libraries or GPUs logs each miss."""
 _OPTIONAL = r"\bwarn|\x20W\x20|\bINFO\b"
+# "offloaded 33/33 layers" is no proof: some builds print it after CUDA failed to start.
+GPU_BUFFER = r"\b(?:CUDA\d|ROCm\d|Vulkan\d|SYCL\d|Metal\w*|MTL\w*) (?:model |KV |compute )?buffer size|device=(?:CUDA|ROCm|Vulkan|Metal)"
 _WORKS = (
-    r"offloaded [1-9]\d*/\d+ layers|inference compute.*library=(?:cuda|rocm|metal|vulkan)|Created (?:TensorFlow )?device.*GPU:\d"
+    rf"{GPU_BUFFER}|inference compute.*library=(?:cuda|rocm|metal|vulkan)|Created (?:TensorFlow )?device.*GPU:\d"
     r"|device_type=\WGPU|(?:CUDA available|cuda\.is_available\(\))\W+True|(?:Nvidia|Radeon) GPU detected|detected GPUs"
     r"|Application startup complete|Compute Capability detected"
 )
@@ -41,7 +47,7 @@ FINISHED = r"eval time =|(?:is listening|server listening) |runner started in|Ap
 _SAME_START = 150
 """Success within so many lines belongs to the same run, and not to a later one in the same thread."""
 
-PATTERNS = (*ALWAYS, _WORKS, _RETRY, FINISHED)
+PATTERNS = (*ALWAYS, GPU_BUFFER, _WORKS, _RETRY, FINISHED)
 
 
 class Harmless(Struct, frozen=True):
@@ -52,19 +58,20 @@ class Harmless(Struct, frozen=True):
 
 def excuse(hit: Hit, log: Log, *, optional: bool = False) -> str | None:
     """Why this line is no failure, if it is none. `optional` is for what a program may only warn of and do without."""
-    if why := next((why for pattern, why in ALWAYS.items() if log[pattern] and says(pattern, hit.text)), None):
-        return why
+    for pattern, why in ALWAYS.items():
+        if log[pattern] and (says(pattern, hit.text) or any(hit.line in other.lines for other in log[pattern])):
+            return why
     if any(0 <= retry.line - hit.line <= 6 for retry in log[_RETRY]) and says("alloc|memory", hit.text):
         return "The engine tried again with less memory."
     works = any(0 < later.line - hit.line <= _SAME_START for later in log[_WORKS])
-    if works and (says(_PROBING, hit.text) or (optional and says(_OPTIONAL, hit.text))):
+    if works and (says(_PROBING, hit.context) or (optional and says(_OPTIONAL, hit.text))):
         return "The program went on, and found a GPU that works."
     return None
 
 
-def gpu_works(log: Log) -> bool:
-    return bool(log[_WORKS])
-
-
 def harmless_lines(log: Log) -> list[Harmless]:
-    return [Harmless(hit.line, hit.text.strip(), why) for pattern, why in ALWAYS.items() for hit in log[pattern][:1]]
+    return [
+        Harmless(hit.line, " ".join(hit.text.split()), why)
+        for pattern, why in ALWAYS.items()
+        for hit in log[pattern][:1]
+    ]

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from doctor.explain.facts import Facts, Library, Seen
 from doctor.explain.leads import Depth, Lead
-from doctor.explain.scan import Hit, says
+from doctor.explain.patterns import says
+from doctor.explain.scan import Hit
 from feed.arch import driver_wanted
 from feed.findings import Fix
 from feed.hardware import dotted

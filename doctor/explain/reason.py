@@ -87,13 +87,18 @@ def _findings(leads: Sequence[Lead], facts: Facts) -> Iterator[Explanation]:
     if not leads:
         return
     root = leads[0]
+    if root.confidence == "certain" and any(lead.id != root.id and _separate(lead, root) for lead in leads):
+        # Both faults are real, but the log does not say which of them the user is facing.
+        root = replace(root, confidence="likely")
     agreeing = [hit for lead in leads[1:] if lead.id == root.id and not lead.advisory for hit in lead.hits[:1]]
-    yield _explanation(replace(root, hits=(*root.hits, *agreeing)), facts)
+    first = _explanation(replace(root, hits=(*root.hits, *agreeing)), facts)
+    yield first
     reported = {root.id}
     for rival in root.rivals if root.confidence != "certain" else ():
         reported.add(rival)
         summary = f"Or, less likely: {ADVICE[rival].cause}."
-        yield _explanation(Lead(rival, root.depth, "possible", summary, root.hits[:1], error=False), facts)
+        other = _explanation(Lead(rival, root.depth, "possible", summary, root.hits[:1], error=False), facts)
+        yield replace(other, fix=Fix(other.fix.text), decide=first.decide)
     cited = {root.advisory}
     for lead in leads[1:]:
         if lead.advisory and lead.advisory not in cited and not (root.advisory and lead.error):

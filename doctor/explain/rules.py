@@ -9,7 +9,8 @@ from doctor.explain.advisories import match
 from doctor.explain.facts import Facts
 from doctor.explain.leads import Depth, Lead
 from doctor.explain.machine import lines
-from doctor.explain.scan import Hit, Log, literal, says
+from doctor.explain.patterns import literal, says
+from doctor.explain.scan import Hit, Log
 from doctor.explain.signs import SIGNS, Sign
 from feed.advisories import Advisory
 from feed.findings import Fix
@@ -20,10 +21,12 @@ _REFUSAL = (
 )
 _NOISE = r"(?-i:!{24}|G{24})"
 _GARBLED = r"gibberish|garbled|garbage (?:output|text|tokens)|(?:outputs?|produces|generates) (?:garbage|nonsense)"
-_COLLECTIVE = r"NCCL INFO|is using nccl=="
-_STUCK = r"\bhangs?\b|\bhanging|\bstuck\b|No available shared memory broadcast block"
+_COLLECTIVE = r"NCCL INFO|is using nccl==|NCCL_P2P_DISABLE"
+_STUCK = r"\bhangs\b|\bhanging|\bstuck\b|\bdeadlocks\b|No available shared memory broadcast block"
 _JIT_ENTRY = r"__cuda_CallJitEntryPoint"
-PATTERNS = (_REFUSAL, _NOISE, _GARBLED, _COLLECTIVE, _STUCK, _JIT_ENTRY)
+_CPU_BUFFER = r"\bCPU\w* (?:model )?buffer size"
+_OFFLOADED = r"offloaded [1-9]\d*/|load_backend: loaded (?:CUDA|ROCm|Vulkan)|ggml_cuda_init: found"
+PATTERNS = (_CPU_BUFFER, _OFFLOADED, _REFUSAL, _NOISE, _GARBLED, _COLLECTIVE, _STUCK, _JIT_ENTRY)
 
 _TOPICS: dict[str | None, Callable[[Lead, Facts], Lead]] = {
     "no-device": machine.no_device,
@@ -54,7 +57,7 @@ def _sighted(sign: Sign, log: Log) -> Lead | None:
     hits = [
         hit
         for hit in log[sign.pattern]
-        if not (sign.unless and says(sign.unless, hit.text)) and not harmless.excuse(hit, log, optional=optional)
+        if not (sign.unless and says(sign.unless, hit.context)) and not harmless.excuse(hit, log, optional=optional)
     ]
     if not hits:
         return None
@@ -71,11 +74,13 @@ def _weigh(sign: Sign, lead: Lead, log: Log, facts: Facts) -> Lead:
     match sign.topic:
         case "crash":
             return _crash(lead, log, facts)
+        case "kfd" if facts.container:
+            return replace(lead, id="container.no-gpu", rivals=("driver.not-loaded",))
         case "magic":
             return _magic(lead)
         case "cpu":
             # The CPU is the right place on a machine without a GPU, or when the user asked for it.
-            has_gpu = facts.gpus or facts.smi or facts.driver
+            has_gpu = facts.gpus or facts.smi or facts.driver or facts.libraries
             if has_gpu and not says("offloaded 0/", lead.hits[0].text):
                 return replace(lead, confidence="likely", hits=(*lead.hits, *lines(facts.driver, *facts.gpus[:1])))
             return replace(lead, error=False)
@@ -133,6 +138,12 @@ def _silent_faults(log: Log, facts: Facts, *, failed: bool) -> Iterator[Lead]:
     if facts.fault and facts.fault.owner == "jit":
         yield machine.jit_crash(Lead("engine.bug", Depth.CRASH, "possible", ""), facts, facts.fault.frame)
 
+    on_gpu = log[harmless.GPU_BUFFER] or log[_OFFLOADED]
+    if facts.gpus and log[_CPU_BUFFER] and log[harmless.FINISHED] and not on_gpu:
+        summary = "The machine has a GPU, but the engine loaded no back end for it and put the model in RAM."
+        hits = (facts.gpus[0].hit, log[_CPU_BUFFER][0])
+        yield Lead("engine.cpu-fallback", Depth.CRASH, "likely", summary, hits, ("loader.missing-library",))
+
     several = (facts.gpu_count or 0) > 1
     forced = facts.variables.get("GGML_CUDA_P2P")
     if facts.engine and (garbled := tuple((log[_NOISE] or log[_GARBLED])[:1])):
@@ -147,8 +158,8 @@ def _silent_faults(log: Log, facts: Facts, *, failed: bool) -> Iterator[Lead]:
             yield Lead("engine.bug", Depth.CRASH, "possible", "The output is garbage.", garbled, rivals)
 
     if log[_COLLECTIVE] and log.ending and not failed:
-        last = log.ending[-1]
-        stopped = says(rf"\b0%\||{_COLLECTIVE}", last.text) and not says("COMPLETE", last.text)
+        last = next((hit for hit in reversed(log.ending) if says(rf"%\||{_COLLECTIVE}", hit.text)), log.ending[-1])
+        stopped = says(r"\b0%\||NCCL INFO|using nccl", last.text) and not says("COMPLETE", last.text)
         if log[_STUCK] or (stopped and not log[harmless.FINISHED]):
             summary = (
                 "The log stops while several GPUs wait for each other. If it hung there, their link is the suspect."

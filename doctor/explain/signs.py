@@ -1,6 +1,6 @@
 """What drivers, loaders, compilers and engines print when they fail, and what each line means by itself.
 
-This is a table; scan.py describes its patterns. `rules` then weighs each sign against the log's facts. A sign is
+This is a table; patterns.py describes its patterns. `rules` then weighs each sign against the log's facts. A sign is
 `certain` only if its words state the finding, whatever else the log holds.
 """
 # ruff: noqa: E501
@@ -9,11 +9,23 @@ from typing import Literal
 
 from msgspec import Struct
 
+from doctor.checks.statuses import Cuda, Nvml
 from doctor.explain.leads import Blame, Confidence, Depth
 from feed.findings import FindingId
 
 Topic = Literal[
-    "no-device", "no-driver", "insufficient", "no-image", "target", "fault", "unknown", "cpu", "crash", "ptx", "magic"
+    "no-device",
+    "no-driver",
+    "insufficient",
+    "no-image",
+    "target",
+    "fault",
+    "unknown",
+    "cpu",
+    "crash",
+    "ptx",
+    "magic",
+    "kfd",
 ]
 
 
@@ -41,13 +53,15 @@ def _cuda(code: int, words: str) -> str:
     lead_in = (
         r"(?:CUDA (?:driver |runtime |API )?(?:error|failure)(?: code)?|cuInit(?:\(0?\))?(?: failed| err| returned)?"
         r"|cuda(?:rt| driver library) init failure|cudaGetDeviceCount(?:\(\))? (?:returned|err|failed)"
-        r"|cudaSetDevice err|cuda driver library failed to get device context|CUresult|cudaError_t)"
+        r"|cudaSetDevice err|cuda driver library failed to get device context|CUresult|cudaError_t|cuInit: UNKNOWN ERROR)"
     )
-    return rf"{lead_in}[\x20:=(]+{code}\b|{words}"
+    name = rf"|CUDA_ERROR_{code.name}\b" if isinstance(code, Cuda) else ""
+    # ollama runs its next message on after the number.
+    return rf"{lead_in}[\x20:=(]+{code:d}(?:\b|time=)|{words}{name}"
 
 
-def _nvml(code: int, words: str) -> str:
-    return rf"(?:nvml (?:vram )?init failure|nvmlInit(?:_v2)? (?:err|failed|returned))[\x20:=]+{code}\b|{words}"
+def _nvml(code: Nvml, words: str) -> str:
+    return rf"(?:nvml (?:vram )?init failure|nvmlInit(?:_v2)? (?:err|failed|returned))[\x20:=]+{code:d}\b|NVML_ERROR_{code.name}|{words}"
 
 
 _NO_FILE = r"\W* (?:cannot open shared object|=> not found|not found|No such file)"
@@ -76,7 +90,7 @@ _KERNEL = (
     Sign("driver.not-loaded", CAUSE, "certain", "Secure Boot rejects NVIDIA's kernel module, whose signature it does not trust.",
          r"nvidia.*(?:Key was rejected by service|Required key not available)",
          fix="Enrol the module's signing key with `mokutil --import`, or install your distribution's signed module."),
-    Sign("driver.not-loaded", CAUSE, "certain", "NVIDIA's kernel module is missing for the running kernel, or does not load.",
+    Sign("driver.not-loaded", CAUSE, "likely", "NVIDIA's kernel module is missing for the running kernel, or does not load.",
          r"Module nvidia(?:[-_]current|[-_]\d+)? not found|could not insert \W*nvidia(?:[-_]current|[-_]\d+)?[^\w-]"
          r"|Unable to load the (?:kernel module \W*nvidia|\W*nvidia\W* kernel module)",
          fix="Install the headers of the running kernel and reinstall the driver with DKMS, so that it follows kernel updates."),
@@ -88,7 +102,7 @@ _KERNEL = (
     Sign("device.lost", ERROR, "possible", "The driver could not bring the GPU up.", r"RmInitAdapter failed|rm_init_adapter failed",
          rivals=("driver.open-module-required", "driver.not-loaded")),
     Sign("device.lost", CAUSE, "certain", "The GPU has dropped off the PCI bus.",
-         _nvml(15, r"fallen off the bus|GPU is lost|GPU_IS_LOST|GpuIsLost|Xid \S+\): 79,")),
+         _nvml(Nvml.GPU_IS_LOST, r"fallen off the bus|GPU is lost|GPU_IS_LOST|GpuIsLost|Xid \S+\): 79,")),
     Sign("device.lost", CAUSE, "likely", "The GPU has stopped answering, or has a hardware fault.",
          r"Unable to determine the device handle for GPU|GPU requires reset|GPU Reset Required|Xid \S+\): (?:48|62|64|95|140),"
          r"|uncorrectable ECC error|ECC_?Uncorrectable\b\W*[:(,]|nvidia.*Unable to change power state from D3"
@@ -109,74 +123,80 @@ _KERNEL = (
 
 _DRIVER = (
     Sign("driver.version-mismatch", CAUSE, "certain", "The loaded kernel module and the driver's libraries are of different versions.",
-         _nvml(18, r"Driver/library version mismatch|NVRM: API mismatch|LIB_RM_VERSION_MISMATCH|LibRmVersionMismatch"
+         _nvml(Nvml.LIB_RM_VERSION_MISMATCH, r"Driver/library version mismatch|NVRM: API mismatch|LIB_RM_VERSION_MISMATCH|LibRmVersionMismatch"
                    r"|RM has detected an NVML/RM version mismatch|kernel version \S+ does not match DSO version")),
     Sign("driver.version-mismatch", CAUSE, "certain", "The libcuda that was loaded does not belong to the running kernel driver (error 803).",
-         _cuda(803, r"unsupported display driver / cuda driver combination|SYSTEM_?DRIVER_?MISMATCH"),
+         _cuda(Cuda.SYSTEM_DRIVER_MISMATCH, r"unsupported display driver / cuda driver combination|SYSTEM_?DRIVER_?MISMATCH"),
          fix="Reboot if the driver was just upgraded. In a container, take /usr/local/cuda/compat off the library path, so that "
              "the host's libcuda is used."),
     Sign("driver.version-mismatch", CAUSE, "likely", "A newer libcuda than the kernel driver was loaded, which this GPU does not allow (error 804).",
-         _cuda(804, r"forward compatibility was attempted|COMPAT_?NOT_?SUPPORTED_?ON_?DEVICE"), rivals=("driver.too-old",),
+         _cuda(Cuda.COMPAT_NOT_SUPPORTED_ON_DEVICE, r"forward compatibility was attempted|COMPAT_?NOT_?SUPPORTED_?ON_?DEVICE"), rivals=("driver.too-old",),
          fix="Reboot if the driver was just upgraded. In a container, remove /usr/local/cuda/compat so that the host's libcuda "
              "is used, or upgrade the host's driver."),
     Sign("driver.fabric-manager", CAUSE, "likely", "The system is not ready (error 802): on NVSwitch machines, Fabric Manager is not running.",
-         _cuda(802, r"system not yet initialized|SYSTEM_?NOT_?READY")),
+         _cuda(Cuda.SYSTEM_NOT_READY, r"system not yet initialized|SYSTEM_?NOT_?READY")),
     Sign("driver.fabric-manager", CAUSE, "likely", "Fabric Manager does not start.",
          r"fabric manager NVIDIA GPU driver interface version.*match|Failed to start NVIDIA fabric manager"
          r"|nvidia-fabricmanager\.service: (?:Failed|Control process exited)"),
     Sign("driver.too-old", CAUSE, "certain", "The driver is older than this build's CUDA needs.",
          r"driver on your system is too old|NVIDIA driver too old|unsatisfied condition: cuda ?>="),
     Sign("driver.too-old", CAUSE, "likely", "The driver lacks something that this build uses.",
-         _cuda(36, r"API call is not supported in the installed CUDA driver|CALL_?REQUIRES_?NEWER_?DRIVER|AMD driver is too old"
+         _cuda(Cuda.CALL_REQUIRES_NEWER_DRIVER, r"API call is not supported in the installed CUDA driver|CALL_?REQUIRES_?NEWER_?DRIVER|AMD driver is too old"
                    r"|undefined symbol: (?-i:cu[A-Z]|nvml[A-Z])|entry point (?-i:cu[A-Z])\w+ could not be located"
                    r"|built for NVIDIA Driver Release.*(?:but|was detected)|compatibility mode is UNAVAILABLE"
                    r"|NVMLError_FunctionNotFound|(?:CUDA|NVIDIA) driver (?:version )?(?:\S+ )?is too old")),
     Sign("driver.too-old", ERROR, "possible", "The CUDA runtime found no driver new enough for it (error 35).",
-         _cuda(35, r"driver version is insufficient|INSUFFICIENT_?DRIVER|your nvidia driver is too old or missing"),
+         _cuda(Cuda.INSUFFICIENT_DRIVER, r"driver version is insufficient|INSUFFICIENT_?DRIVER|your nvidia driver is too old or missing"),
          topic="insufficient"),
     Sign("driver.too-old", ERROR, "possible", "The driver cannot read this build's GPU code (error 200).",
-         _cuda(200, r"device kernel image is invalid|CUDA_ERROR_INVALID_IMAGE|InvalidKernelImage"), topic="no-image",
+         _cuda(Cuda.INVALID_IMAGE, r"device kernel image is invalid|InvalidKernelImage"), topic="no-image",
          rivals=("arch.no-kernel-image",)),
     Sign("loader.stub", CAUSE, "certain", "The toolkit's stub was loaded in place of the driver's library.",
-         _cuda(34, r"driver is a stub library|STUB_?LIBRARY|stub version of (?:the )?(?:libnvidia-ml|nvml)"
+         _cuda(Cuda.STUB_LIBRARY, r"driver is a stub library|STUB_?LIBRARY|stub version of (?:the )?(?:libnvidia-ml|nvml)"
                    r"|always run with libnvidia-ml\.so that is installed with your")),
     Sign("driver.missing", ERROR, "likely", "NVIDIA's driver library was not found.",
-         _nvml(12, rf"(?:libcuda\.so\.1|libnvidia-ml\.so(?:\.1)?|nvcuda\.dll|nvml\.dll){_NO_FILE}|NVML Shared Library Not Found"
+         _nvml(Nvml.LIBRARY_NOT_FOUND, rf"(?:libcuda\.so\.1|libnvidia-ml\.so(?:\.1)?|nvcuda\.dll|nvml\.dll){_NO_FILE}|NVML Shared Library Not Found"
                    r"|Found no NVIDIA driver|couldn\W+t find libnvidia-ml\.so|CUDA driver library cannot be found"
                    r"|(?:load|find|open|dlopen)[\w\x20]*\W+(?:nvcuda\.dll|libcuda\.so\.1)|nvcuda\.dll (?:was not found|is missing)"
-                   r"|Could not find cuda drivers on your machine|NVMLError_LibraryNotFound|unable to find libcuda"),
+                   r"|Could not find cuda drivers on your machine|NVMLError_LibraryNotFound|unable to find libcuda"
+                   r"|cuInit: UNKNOWN ERROR \(303|Unable to load CUDA\.|cannot find libcuda\.so"),
          unless="ENOENT|successfully|needed by|nvidia-container-cli|init failure", topic="no-driver"),
     Sign("driver.missing", SYMPTOM, "likely", "nvidia-smi is not installed, and it comes with the driver.",
          r"nvidia-smi\W* (?:(?:command )?not found|is not recognized|executable file not found|No such file)"
          r"|(?:command not found|No such file or directory): \W*nvidia-smi", topic="no-driver"),
     Sign("driver.not-loaded", ERROR, "likely", "The driver's tools are installed, but its kernel module does not answer.",
-         _nvml(9, r"couldn\W+t communicate with the NVIDIA driver|Driver_?Not_?Loaded|DRIVER_NOT_LOADED|Driver Not Loaded"
-                  r"|kernel driver does not appear to be running|NVIDIA driver is not loaded"), topic="no-device"),
+         _nvml(Nvml.DRIVER_NOT_LOADED, r"couldn\W+t communicate with the NVIDIA driver|Driver_?Not_?Loaded|DRIVER_NOT_LOADED|Driver Not Loaded"
+                  r"|kernel driver does not appear to be running|NVIDIA driver is not loaded"
+                  r"|driver error: failed to process request|Failed to query NVIDIA devices"), topic="no-device"),
     Sign("device.hidden", SYMPTOM, "possible", "CUDA sees no GPU (error 100).",
-         _cuda(100, r"no CUDA-capable device (?:is )?detected|CUDA_ERROR_NO_DEVICE|cudaErrorNoDevice|No CUDA GPUs are available"
-                    r"|no ROCm-capable device is detected|No HIP GPUs are available|hipErrorNoDevice|ggml\w*: found 0 CUDA devices"),
+         _cuda(Cuda.NO_DEVICE, r"no CUDA-capable device (?:is )?detected|cudaErrorNoDevice|No CUDA GPUs are available"
+                    r"|no ROCm-capable device is detected|No HIP GPUs are available|hipErrorNoDevice|ggml\w*: found 0 CUDA devices"
+                    r"|No visible GPU devices|No CUDA devices found|ProcessGroupNCCL is only supported with GPUs|Tensile host: No devices found"),
          topic="no-device"),
     Sign("driver.not-loaded", SYMPTOM, "possible", "nvidia-smi finds no GPU.", r"No devices were found", topic="no-device",
          rivals=("driver.open-module-required", "device.lost")),
     Sign("device.hidden", ERROR, "likely", "The program asks for a GPU that is not among the visible ones.",
-         _cuda(101, r"invalid device ordinal|CUDA_ERROR_INVALID_DEVICE\b|cudaErrorInvalidDevice\b|Invalid device id"
+         _cuda(Cuda.INVALID_DEVICE, r"invalid device ordinal|cudaErrorInvalidDevice\b|Invalid device id"
                     r"|invalid value for main_gpu|device >= 0 && device < num_gpus|CUDA_VISIBLE_DEVICES is set to empty"
                     r"|required GPUs exceeds the total number|nvidia-container-cli: device error.*unknown device")),
     Sign("device.busy", ERROR, "likely", "The GPU refuses another process (error 46), as it does in an exclusive compute mode.",
-         _cuda(46, r"busy or unavailable|DEVICES?_?UNAVAILABLE|exclusive-thread device already in use|DEVICE_?ALREADY_?IN_?USE"
+         _cuda(Cuda.DEVICE_UNAVAILABLE, r"busy or unavailable|DEVICES?_?UNAVAILABLE|exclusive-thread device already in use|DEVICE_?ALREADY_?IN_?USE"
                    r"|MPS (?:client failed to connect|server is not ready)")),
     Sign("device.permission", CAUSE, "certain", "This user may not open the GPU's device files.",
-         _nvml(4, r"(?:NVML|nvml error): Insufficient Permissions|/dev/nvidia(?:ctl|\d+|-uvm)\b.*(?:Permission denied|EACCES)")),
+         _nvml(Nvml.NO_PERMISSION, r"(?:NVML|nvml error): Insufficient Permissions|/dev/nvidia(?:ctl|\d+|-uvm)\b.*(?:Permission denied|EACCES)")),
     Sign("device.permission", ERROR, "possible", "The operating system refused one of the driver's calls, as a sandbox does.",
-         _cuda(304, r"OS call failed or operation not supported|CUDA_ERROR_OPERATING_SYSTEM|cudaErrorOperatingSystem"
+         _cuda(Cuda.OPERATING_SYSTEM, r"OS call failed or operation not supported|cudaErrorOperatingSystem"
                     r"|NVMLError_NoPermission|/dev/nvidia\S*.*(?:Operation not permitted|EPERM)"), rivals=("container.no-gpu",)),
     Sign("driver.uvm", ERROR, "likely", "CUDA fails with its unknown error (999), which most often means a stale or missing nvidia_uvm module.",
-         _cuda(999, r"CUDA unknown error|CUDA_ERROR_UNKNOWN|cudaErrorUnknown|(?:CUDA(?: error)?|cuInit|Error 999)\W+unknown error"),
-         topic="unknown"),
+         _cuda(Cuda.UNKNOWN, r"CUDA unknown error|cudaErrorUnknown|\b(?:CUDA|cuInit|Error 999)\b.*: unknown error"),
+         unless=r"UNKNOWN ERROR \((?:[0-8]|9[0-8])|NVML", topic="unknown"),
+    Sign("driver.uvm", SYMPTOM, "possible", "The driver refuses to create a context (error 801), as on a virtual GPU without unified memory.",
+         r"failed to get device context 801|(?:initialize CUDA|cuInit|Error 801)\W+(?:CUDA_ERROR_NOT_SUPPORTED|operation not supported)",
+         rivals=("driver.too-old",), fix="On a virtual GPU, enable unified memory for it in the hypervisor."),
     Sign("driver.uvm", ERROR, "possible", "The driver's library loads, but cannot initialise (error 3).",
-         _cuda(3, r"CUDA driver initialization failed|CUDA_ERROR_NOT_INITIALIZED|cudaErrorInitializationError"
-                  r"|(?:CUDA(?: error)?|Error 3)\W+initialization error"),
-         topic="unknown", rivals=("driver.fabric-manager", "engine.bug")),
+         _cuda(Cuda.NOT_INITIALIZED, r"CUDA driver initialization failed|cudaErrorInitializationError"
+                  r"|\b(?:CUDA|Error 3)\b.*: initialization error"),
+         unless="nvidia-container-cli: initialization", topic="unknown", rivals=("driver.fabric-manager", "engine.bug")),
     Sign("engine.bug", CAUSE, "likely", "The program forked after it had initialised CUDA.",
          r"Cannot re-initialize CUDA in forked subprocess|CUDA initialized before forking",
          fix="Start its workers with the `spawn` method; for vLLM, set VLLM_WORKER_MULTIPROC_METHOD=spawn."),
@@ -192,7 +212,7 @@ _SANDBOXES = (
     Sign("container.no-gpu", CAUSE, "likely", "The container was started without the host's GPU and driver.",
          r"The NVIDIA Driver was not detected", rivals=("driver.missing",)),
     Sign("container.no-gpu", ERROR, "likely", "The GPU's devices are closed to this container; a reload of systemd can take them from a running one.",
-         r"Failed to initialize NVML: Unknown Error|NVMLError_Unknown", topic="unknown",
+         _nvml(Nvml.UNKNOWN, r"(?:initialize NVML|nvml error): Unknown Error|NVMLError_Unknown|failed to get device context 800"), topic="unknown",
          fix="Restart the container. To keep the GPU, pass the /dev/nvidia* devices by name or use CDI, and check that "
              "`no-cgroups` is false in /etc/nvidia-container-runtime/config.toml."),
     Sign("driver.missing", ERROR, "possible", "The container toolkit cannot load the host's driver library.",
@@ -205,6 +225,8 @@ _SANDBOXES = (
     Sign("wsl.linux-driver", CAUSE, "likely", "The image holds driver libraries of its own, which collide with those that are passed in.",
          r"mount error: file creation failed.*lib(?:nvidia|cuda)\S* file exists",
          fix="Delete libnvidia-* and libcuda.so* from /usr/lib/x86_64-linux-gnu in the image.", blame="package"),
+    Sign("wsl.no-gpu", SYMPTOM, "likely", "This is WSL1, which has no GPU.", r"\b4\.4\.0-\d+-Microsoft",
+         fix="Convert the distribution with `wsl --set-version NAME 2`."),
     Sign("wsl.no-gpu", CAUSE, "likely", "Windows passes no GPU to WSL.",
          r"WSL environment detected but no adapters were found|/dev/dxg\W* (?:No such file|does not exist|not found)"
          r"|GPU access blocked by the operating system|libdxcore\.so: cannot open"),
@@ -213,8 +235,10 @@ _SANDBOXES = (
          r"|kfd driver not loaded.*permission denied"),
     Sign("rocm.permission", ERROR, "likely", "This user is not in the group that owns AMD's device files.",
          r"is not (?:a )?member of \W*(?:render|video)\W* group"),
+    Sign("rocm.permission", SYMPTOM, "possible", "ROCm's runtime could not start, most often because it cannot open the GPU's device files.",
+         r"HSA_STATUS_ERROR_OUT_OF_RESOURCES|Unable to open /dev/kfd", rivals=("rocm.unsupported-gfx", "memory.vram")),
     Sign("driver.not-loaded", ERROR, "likely", "AMD's kernel driver is not loaded, or /dev/kfd is not passed in.",
-         r"ROCk module is NOT (?:loaded|live)|/dev/kfd\b.*No such file|amdgpu not found in modules", rivals=("container.no-gpu",),
+         r"ROCk module is NOT (?:loaded|live)|/dev/kfd\b.*No such file|amdgpu not found in modules", rivals=("container.no-gpu",), topic="kfd",
          fix="Load the amdgpu module. Give a container `--device /dev/kfd --device /dev/dri`."),
 )
 
@@ -234,16 +258,18 @@ _LOADER = (
          r"|Could not (?:load|locate) (?:dynamic )?(?:library )?\W*(?:lib)?cu(?:dnn|blas|dart|fft|rand|solver|sparse)"
          r"|Unable to load (?:any of \{libcudnn|cu(?:DNN|SPARSE|BLAS|SOLVER|FFT))|Library \S+ is not found or cannot be loaded"
          r"|lib\S+ not found in the system path|cannot find -lcu\w+|libcuda\.so cannot found|failed to open (?:lib)?nvrtc-builtins"
-         r"|libcuda\.so\.1, needed by|libdevice not found|DynamicLibNotFoundError", unless=r"(?:nvcuda|nvml)\.dll"),
+         r"|libcuda\.so\.1, needed by|libdevice not found|DynamicLibNotFoundError|Shared library with base name"
+         r"|Failed to load shared library.*(?:WinError|not found)|Unable to load (?:shared library|DLL)|failed to load \S*ggml-(?:cuda|hip)\S*", unless=r"(?:nvcuda|nvml)\.dll"),
     Sign("loader.missing-library", ERROR, "likely", "A library of the wrong version was loaded: it lacks a symbol that the program needs.",
          r"undefined symbol: \w|0xc0000139|-1073741511|3221225785|WinError 127|specified procedure could not be found"
-         r"|version \W*lib\S+ not found|Loaded runtime CuDNN library.*but source was compiled with|cuDNN version incompatibility",
+         r"|version \W*lib\S+ not found|Loaded runtime CuDNN library.*but source was compiled with|cuDNN version incompatibility"
+         r"|but JAX was built against version|compiled with different CUDA (?:major )?versions",
          unless=r"undefined symbol: (?-i:cu[A-Z]|nvml[A-Z])",
          fix="Install the versions that were built together, and take other copies off LD_LIBRARY_PATH or PATH."),
     Sign("jit.mismatch", CAUSE, "likely", "The driver cannot load its JIT compiler, or a library that the compiler needs (error 221).",
-         _cuda(221, rf"JIT compiler library not found|JIT_?COMPILER_?NOT_?FOUND|ptxjitcompiler\.so[\d.]*{_NO_FILE}"), unless="ENOENT"),
+         _cuda(Cuda.JIT_COMPILER_NOT_FOUND, rf"JIT compiler library not found|JIT_?COMPILER_?NOT_?FOUND|ptxjitcompiler\.so[\d.]*{_NO_FILE}"), unless="ENOENT"),
     Sign("jit.disabled", CAUSE, "certain", "The build needs the JIT compiler, which is switched off (error 223).",
-         _cuda(223, r"JIT compilation was disabled|JIT_?COMPILATION_?DISABLED")),
+         _cuda(Cuda.JIT_COMPILATION_DISABLED, r"JIT compilation was disabled|JIT_?COMPILATION_?DISABLED")),
     Sign("cpu.illegal-instruction", CAUSE, "likely", "The program used an instruction that this CPU does not have.",
          r"Illegal (?:hardware )?instruction|\bSIGILL\b|0xc000001d|-1073741795|3221225501|trap invalid opcode|status=4/ILL"
          r"|(?:exited with code|exit code:?|exit status) 132\b|compiled to use \S+ instructions, but these aren"
@@ -253,7 +279,7 @@ _LOADER = (
 
 _CODE = (
     Sign("arch.no-kernel-image", CAUSE, "certain", "The build has no code for this GPU.",
-         _cuda(209, r"no kernel image is available|CUDA_ERROR_NO_BINARY_FOR_GPU|NoKernelImageForDevice"
+         _cuda(Cuda.NO_BINARY_FOR_GPU, r"no kernel image is available|NoKernelImageForDevice"
                     r"|is not compatible with the current PyTorch install|PyTorch no longer supports this GPU"
                     r"|compute capability not in compiled architectures"), topic="no-image"),
     Sign("arch.no-kernel-image", CAUSE, "likely", "The build has no code for this GPU.",
@@ -266,11 +292,11 @@ _CODE = (
     Sign("arch.no-kernel-image", ERROR, "possible", "ggml found no kernel for capability {}.",
          r"not compiled with any CUDA arch <= (\d+)", topic="no-image"),
     Sign("arch.ptx-too-new", CAUSE, "certain", "The build's PTX comes from a newer toolkit than the driver can compile (error 222).",
-         _cuda(222, r"compiled with an unsupported toolchain|UNSUPPORTED_?PTX_?VERSION"), topic="ptx"),
+         _cuda(Cuda.UNSUPPORTED_PTX_VERSION, r"compiled with an unsupported toolchain|UNSUPPORTED_?PTX_?VERSION"), topic="ptx"),
     Sign("arch.ptx-too-new", CAUSE, "likely", "The PTX is of a newer version than its compiler knows.",
          r"Unsupported \.version \d+\.\d+\W+current version", topic="ptx"),
     Sign("arch.ptx-too-new", ERROR, "possible", "The driver could not compile the build's PTX (error 218).",
-         _cuda(218, r"a PTX JIT compilation failed|INVALID_?PTX"), topic="ptx", rivals=("arch.no-kernel-image", "jit.mismatch")),
+         _cuda(Cuda.INVALID_PTX, r"a PTX JIT compilation failed|INVALID_?PTX"), topic="ptx", rivals=("arch.no-kernel-image", "jit.mismatch")),
     Sign("arch.toolkit-unsupported", CAUSE, "certain", "This CUDA toolkit cannot build for {}.",
          r"Unsupported gpu architecture \W*((?:sm|compute)_\d+[af]?)|Value \W*((?:sm|compute)_\d+[af]?)\W* is not defined for option",
          topic="target"),
@@ -278,15 +304,24 @@ _CODE = (
          r"Unsupported gpu architecture|invalid value for --gpu-architecture|Unknown CUDA arch|is not defined for option \W*gpu-"
          r"|is not a recognized processor for this target|not supported on \.target|requires \.target sm_|ptxas too old"
          r"|ptxas does not support CC|Unsupported CUDA gpu architecture|SM 12\.x requires CUDA"),
+    Sign("arch.toolkit-unsupported", CAUSE, "likely", "This CUDA toolkit does not work with the host's compiler or with the library being extended.",
+         r"unsupported (?:GNU|clang|Microsoft Visual Studio) version|detected CUDA version.*mismatches the version",
+         fix="Use a matching toolkit, or name an older host compiler with -DCMAKE_CUDA_HOST_COMPILER."),
+    Sign("loader.missing-library", SYMPTOM, "likely", "The build does not find the CUDA toolkit.",
+         r"No CMAKE_CUDA_COMPILER could be found|CUDA Toolkit not found|No CUDA toolset found|nvcc: (?:command )?not found"
+         r"|cuda(?:_runtime)?\.h\W* No such file|CUDA_HOME environment variable is not set", blame="machine",
+         fix="Install the CUDA toolkit, and put its bin folder on PATH or name nvcc in CUDACXX."),
     Sign("rocm.unsupported-gfx", CAUSE, "certain", "The ROCm libraries have no code for this GPU.",
          r"TensileLibrary.*for GPU arch|no rocblas support for gfx|amdgpu is not supported|hipErrorNoBinaryForGpu"
          r"|Unable to find code object for all current devices"),
     Sign("rocm.unsupported-gfx", ERROR, "likely", "The ROCm libraries appear to have no code for this GPU.",
          r"rocBLAS error: (?:Cannot read|Could not (?:initialize Tensile|load))|HSA_STATUS_ERROR_INVALID_ISA|amdgpu too old"
-         r"|hipBLASLt on an? unsupported architecture|No compatible code objects found|unsupported Radeon iGPU"),
+         r"|hipBLASLt on an? unsupported architecture|No compatible code objects found|unsupported Radeon iGPU"
+         r"|not supported in kfd|HIPBLAS_STATUS_ARCH_MISMATCH|rocblas_status_arch_mismatch", unless="No devices found"),
     Sign("gpu.p2p", ERROR, "likely", "Direct transfers between the GPUs fail.",
          _cuda(217, r"peer access is not supported between|PEER_?ACCESS_?UNSUPPORTED|peer mapping resources exhausted"
-                    r"|uncorrectable NVLink error|Xid \S+\): 74,|nvidia.*IO_PAGE_FAULT|transport/p2p\.cc:\d+ NCCL WARN")),
+                    r"|uncorrectable NVLink error|Xid \S+\): 74,|nvidia.*IO_PAGE_FAULT|transport/p2p\.cc:\d+ NCCL WARN"
+                    r"|Verification error @ element")),
     Sign("gpu.p2p", SYMPTOM, "possible", "The GPUs failed to talk to each other, or waited for each other for too long.",
          r"Watchdog caught collective operation timeout|NCCL error\W+(?:in|unhandled)|nccl(?:System|UnhandledCuda)Error",
          rivals=("engine.bug",)),
@@ -301,14 +336,14 @@ _MEMORY = (
          r"|is less than desired GPU memory utilization",
          fix="Lower --max-model-len, set --gpu-memory-utilization to what is free, or use a smaller quantisation."),
     Sign("memory.vram", ERROR, "likely", "An allocation on the GPU failed.",
-         _cuda(2, r"(?:CUDA|ROCm|HIP|cuBLAS)\b.*\bout of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory"
+         _cuda(Cuda.OUT_OF_MEMORY, r"(?:CUDA|ROCm|HIP|cuBLAS)\b.*\bout of memory|cudaErrorMemoryAllocation|hipErrorOutOfMemory"
                   r"|(?:CU|HIP)(?:BLAS|DNN)_STATUS_ALLOC_FAILED|the resource allocation failed|OOM when allocating tensor"
                   r"|RESOURCE_EXHAUSTED: Out of memory|(?:failed|unable) to allocate (?:CUDA|ROCm|Vulkan|Metal|MTL|SYCL)\d* buffer"
                   r"|Device memory allocation of size|Insufficient VRAM|NV_ERR_NO_MEMORY|Not enough memory\W+Please try to increase"),
-         unless="pinned|host"),
+         unless="pinned|host.(?:malloc|alloc|regist|memory)|MallocHost|HostAlloc"),
     Sign("memory.vram", SYMPTOM, "likely", "The context's buffers do not fit in memory.",
          r"failed to allocate (?:compute (?:pp |tg )?buffers|buffer for kv cache)|memory layout cannot be allocated"
-         r"|unable to allocate backend buffer", rivals=("memory.host",)),
+         r"|unable to allocate backend buffer|GGML_ASSERT.*\W(?:buf|buffer)(?:\) failed| != (?:NULL|nullptr))", rivals=("memory.host",)),
     Sign("memory.vram", SYMPTOM, "possible", "cuBLAS could not start, most often for lack of free memory on the GPU.",
          r"CUBLAS_STATUS_NOT_INITIALIZED|the library was not initialized", rivals=("loader.missing-library",)),
     Sign("memory.host", CAUSE, "certain", "The machine's RAM ran out.",
@@ -318,8 +353,8 @@ _MEMORY = (
     Sign("memory.host", ERROR, "likely", "An allocation in RAM failed.",
          r"(?-i:Cannot allocate memory)|std::bad_alloc|\bMemoryError\b|ArrayMemoryError|(?:failed|unable) to allocate CPU\w* buffer"
          r"|ggml_aligned_malloc: insufficient memory|runtime: out of memory|ErrorOutOfHostMemory|os error (?:12|1455)\b"
-         r"|ggml_backend_cpu_buffer_type_alloc_buffer: failed|mem_buffer != NULL|(?:failed|unable) to allocate CUDA_Host buffer"
-         r"|Not enough memory resources are available", unless="mlock|static TLS|PrefetchVirtualMemory"),
+         r"|ggml_backend_cpu_buffer_type_alloc_buffer: failed|mem_buffer != NULL|GGML_ASSERT: \S+ (?:data|addr)<EOL>|(?:failed|unable) to allocate CUDA_Host buffer"
+         r"|Not enough memory resources are available", unless="mlock|/dev/kfd|static TLS|PrefetchVirtualMemory"),
     Sign("memory.host", ERROR, "likely", "Shared memory (/dev/shm) ran out.",
          r"insufficient shared memory|Error while creating shared memory segment|/dev/shm.*No space left",
          fix="Give the container more of it, with `--shm-size` or `--ipc=host`."),
@@ -345,9 +380,9 @@ _MODEL = (
     Sign("model.corrupt", ERROR, "likely", "The model's header cannot be read.",
          r"gguf_init\w*: failed to read|failed to read (?:key-value pairs|tensor (?:info|data))", rivals=("model.unsupported",)),
     Sign("model.unsupported", CAUSE, "certain", "This build of the engine does not know the model's architecture, {}.",
-         r"unknown (?:model )?architecture:? \W*([\w.-]+)"),
+         r"unknown model architecture:? [^\w\n]*([\w.-]+)"),
     Sign("model.unsupported", CAUSE, "likely", "The model uses something that this version of the engine does not know.",
-         r"unknown pre-tokenizer type|unknown (?:projector type|tokenizer)|invalid ggml type|TYPE_\w+ REMOVED|unsupported GGUF (?:type|version)"
+         r"unknown architecture:? \W|unknown pre-tokenizer type|unknown (?:projector type|tokenizer)|invalid ggml type|TYPE_\w+ REMOVED|unsupported GGUF (?:type|version)"
          r"|does not recognize this architecture|Model architectures? .*not supported|not supported by your version of Ollama"
          r"|requires a newer version of Ollama|unsupported (?:model )?architecture:? \W|GGUFv1 is no longer|this GGUF file is version"
          r"|(?:GGML_ASSERT|assert).*(?:LLAMA_MAX_|hparams\.|GGML_TYPE_COUNT)|Model type \S+ not supported|Model \w+ is not supported"
@@ -363,25 +398,28 @@ _MODEL = (
 )
 
 _ENGINE = (
-    Sign("engine.cpu-fallback", ERROR, "likely", "This build has no GPU support, so it runs on the CPU.",
+    Sign("engine.cpu-fallback", CRASH, "likely", "This build has no GPU support, so it runs on the CPU.",
          r"not compiled with (?:GPU offload|CUDA enabled|cuBLAS)|compiled without (?:GPU|CUDA|support for GPU)"
          r"|CUDA-enabled jaxlib is not installed", unless="bitsandbytes|one possible reason", blame="package",
          fix="Install a build for your GPU; `doctor select` shows which one fits."),
     Sign("engine.cpu-fallback", CRASH, "likely", "The engine found no GPU that it can use, and runs on the CPU.",
          r"no usable GPU found|Failed to infer device type|Skipping registering GPU devices|failed to initialize (?:CUDA|ROCm)"
-         r"|Failed to create CUDAExecutionProvider|Torch is not able to use GPU"),
+         r"|Failed to create CUDAExecutionProvider|Torch is not able to use GPU|CUDA backend failed to initialize"),
     Sign("engine.cpu-fallback", CRASH, "possible", "The engine runs on the CPU.",
          r"no compatible GPUs were discovered|no GPU detected|inference compute.*library=cpu|offloaded 0/\d+ layers|100% CPU\x20\x20"
+         r"|will run in CPU-only mode|Num GPUs Available: 0"
          r"|(?:CUDA available|cuda\.is_available\(\))\W+False|falling back to CPU|No GPU/TPU found", topic="cpu"),
+    Sign("kernel.wrong-result", SYMPTOM, "possible", "A test of the GPU got wrong results.",
+         r"GPU \d+: FAULTY|Result verification failed at element|NMSE = \S+ > \S+.*FAIL", rivals=("engine.bug",)),
     Sign("engine.bug", SYMPTOM, "likely", "A GPU kernel faulted.",
-         _cuda(700, r"illegal memory access|ILLEGAL_?ADDRESS|misaligned address|device-side assert triggered|illegal instruction was encountered"
+         _cuda(Cuda.ILLEGAL_ADDRESS, r"illegal memory access|ILLEGAL_?ADDRESS|misaligned address|device-side assert triggered|illegal instruction was encountered"
                     r"|invalid configuration argument|too many resources requested for launch|Memory access fault by GPU"
                     r"|(?:CUDA|ROCm|HIP) error: invalid argument|CUBLAS_STATUS_(?:NOT_SUPPORTED|INVALID_VALUE)"), topic="fault"),
     Sign("engine.bug", SYMPTOM, "possible", "A GPU kernel failed, and the driver does not say why.",
-         _cuda(719, r"unspecified launch failure|LAUNCH_FAILED|CUBLAS_STATUS_(?:EXECUTION_FAILED|INTERNAL_ERROR)"), topic="fault",
+         _cuda(Cuda.LAUNCH_FAILED, r"unspecified launch failure|LAUNCH_FAILED|CUBLAS_STATUS_(?:EXECUTION_FAILED|INTERNAL_ERROR)"), topic="fault",
          rivals=("device.lost", "driver.uvm")),
     Sign("driver.hang", SYMPTOM, "possible", "The driver ended work that kept the GPU busy for too long.",
-         _cuda(702, r"launch timed out and was terminated|LAUNCH_?TIMEOUT|ErrorDeviceLost|ERROR_DEVICE_LOST"), rivals=("engine.bug",)),
+         _cuda(Cuda.LAUNCH_TIMEOUT, r"launch timed out and was terminated|LAUNCH_?TIMEOUT|ErrorDeviceLost|ERROR_DEVICE_LOST"), rivals=("engine.bug",)),
     Sign("engine.bug", SYMPTOM, "likely", "The engine failed one of its own checks.",
          r"GGML_ASSERT[(:]|that cannot run the operation|\.(?:c|cpp|cu|cuh|h|m):\d+: fatal error<EOL>|Assertion \W.* failed"
          r"|not enough space in the (?:context\W+s memory pool|scratch memory)|panic: runtime error|panicked at"

@@ -5,7 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from doctor.explain.scan import Hit, Log, says
+from doctor.explain.patterns import says
+from doctor.explain.scan import Hit, Log
 
 FRAME = r"(?:^|[\s>|])#(\d+):?\x20+(?:0x[0-9a-f]+|[\w<?:~]\S*\x20+(?:\(|at\x20|in\x20|handler)|\S+\().*"
 HEADING = r"Stack trace of thread (\d+)|Thread (\d+) \((?:Thread|LWP|process).*\):|thread #(\d+)[,:]"

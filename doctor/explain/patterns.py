@@ -1,0 +1,80 @@
+"""The patterns that describe lines, and the search for many of them at once. RE2 keeps it linear on any input.
+
+Patterns ignore case. A space stands for any run of spaces and line breaks, since pasted text wraps,
+and a literal one is `\\x20`. `<BOL>` is the start of a line after any prefix, and `<EOL>` is its end.
+"""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import re2
+
+# Markdown's quotes, a compose service, the journal, a timestamp, and any tag in brackets.
+_PREFIX = (
+    r"(?:[>`\x20\t]|[\w.-]+\x20+\||\w+\x20+\d+\x20[\d:]+\x20|[\w.-]+\x20[\w.@-]+(?:\[\d+\])?:\x20|\d[\d:.TZ+-]+\x20"
+    r"|std(?:out|err)\x20F\x20|\[[^\]\n]*\])*"
+)
+
+
+def says(pattern: str, text: str) -> bool:
+    return compiled(pattern).search(text.encode(errors="replace")) is not None
+
+
+def literal(words: str) -> str:
+    """A pattern for plain words, such as a feed's."""
+    return re.sub(rb"[^\w ]", lambda byte: rb"\x%02x" % byte[0][0], words.encode(errors="replace")).decode()
+
+
+@cache
+def compiled(pattern: str) -> Any:
+    return re2.compile(_source(pattern), _options(1 << 19))
+
+
+@cache
+def sieve(patterns: tuple[str, ...]) -> Callable[[bytes], set[str]]:
+    """A function that gives every pattern which occurs in some text, and perhaps a few more.
+
+    In one automaton, each open wildcard doubles the number of states, and a log full of errors then keeps it from
+    ever settling. So each alternative is cut to its longest stretch without `.*`, and those that have other wildcards
+    are kept apart from the plain ones.
+    """
+    automata = [re2.Set.SearchSet(_options(24 << 20)) for _ in range(3)]
+    owners: list[list[str]] = [[], [], []]
+    for pattern in patterns:
+        for alternative in _split(pattern, "|"):
+            stretch = max(_split(alternative, ".*"), key=len)
+            kind = 2 if re.search(r"\.\*|<BOL>|\[\^", stretch) else int(bool(re.search(r"\\[Sw][^ ]*[*+]", stretch)))
+            automata[kind].Add(_source(stretch))
+            owners[kind].append(pattern)
+    for automaton in automata:
+        automaton.Compile()
+    pairs = list(zip(automata, owners, strict=True))
+    return lambda data: {names[index] for automaton, names in pairs for index in automaton.Match(data) or ()}
+
+
+def _split(pattern: str, separator: str) -> list[str]:
+    """Split outside brackets."""
+    parts, depth = [""], 0
+    for token in re.findall(r"\\.|\[(?:\\.|[^]\\])+\]|\.\*|.", pattern):
+        depth += (token == "(") - (token == ")")
+        if token == separator and not depth:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return parts
+
+
+def _options(memory: int) -> Any:
+    options = re2.Options()
+    options.encoding = re2.Options.Encoding.LATIN1
+    options.case_sensitive = False
+    options.log_errors = False
+    options.max_mem = memory
+    return options
+
+
+def _source(pattern: str) -> bytes:
+    expanded = pattern.replace(" ", r"[\s>]*").replace("<BOL>", rf"(?:^|\r){_PREFIX}")
+    return ("(?m)" + expanded.replace("<EOL>", r"[`\x20\t]*(?:\r|$)")).encode()
