@@ -98,9 +98,11 @@ def _left(deadline: float) -> float:
 
 def _is_flawless(snapshot: Snapshot) -> bool:
     """Nothing to cure: every test passed, or there is neither a driver to load nor one to look for."""
+    from doctor.checks.facts import risky_jit
+
     cuda = snapshot.cuda
     if cuda.devices:
-        return not any(device.faults for device in cuda.devices)
+        return not any(device.faults for device in cuda.devices) and not risky_jit(snapshot)
     return not snapshot.libraries and cuda.fault is not None and cuda.fault.stage == "load" and not cuda.fault.fatal
 
 

@@ -50,6 +50,8 @@ def verdict(examination: Examination) -> str:
     if found:
         cured = "; the cure is proven" if all(error.fix.verified for error in found) else ""
         return f"{len(found)} error{'s' if len(found) > 1 else ''}{cured}."
+    if examination.cure:
+        return "No error found. `doctor run` and `setup` apply the proven change above."
     tested = any(device.passed for device in examination.snapshot.cuda.devices)
     return "Healthy: the kernel gave right answers, with the JIT cache off." if tested else "No error found."
 
@@ -115,7 +117,7 @@ def _gpus(snapshot: Snapshot) -> list[tuple[str, str]]:
 def _device(snapshot: Snapshot, device: Device) -> str:
     card = facts.card_of(snapshot, device)
     if device.integrated:
-        memory = "shared memory"
+        memory = f"{size(whole)} shared with the CPU" if (whole := device.vram or snapshot.host.ram) else ""
     elif device.vram and device.vram_free is not None:
         memory = f"{size(device.vram_free)} of {size(device.vram)} free"
     else:

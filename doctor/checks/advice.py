@@ -4,7 +4,9 @@ import re
 import shlex
 from collections.abc import Iterable
 
+from doctor.checks import facts
 from doctor.snapshot import Change, Library, Node, Snapshot
+from feed import hardware
 from feed.findings import Finding, FindingId, Fix, Severity
 
 _FAMILIES = {"rhel": "fedora", "centos": "fedora", "opensuse": "suse", "sles": "suse"}
@@ -13,6 +15,7 @@ _FAMILIES = {"rhel": "fedora", "centos": "fedora", "opensuse": "suse", "sles": "
 _COMMANDS: dict[str, dict[str, str]] = {
     "ubuntu": {
         "driver": "sudo ubuntu-drivers install",
+        "legacy": "sudo apt install nvidia-driver-{branch}",
         "libraries": "sudo apt install --reinstall libnvidia-compute-{branch}",
         "open": "sudo apt install nvidia-driver-{branch}-open",
         "headers": 'sudo apt install "linux-headers-$(uname -r)" && sudo dkms autoinstall',
@@ -62,6 +65,8 @@ def command(snapshot: Snapshot, job: str, driver: str | None = None) -> list[str
     host = snapshot.host
     if job != "remove" and (host.wsl or host.container or host.jetson):
         return []
+    if job == "driver" and (last := _last_branch(snapshot)):
+        job, driver = "legacy", str(last)
     families = (_FAMILIES.get(name, name) for name in host.distro)
     template = next((_COMMANDS[family].get(job) for family in families if family in _COMMANDS), None)
     branch = re.match(r"\d+", driver or "")
@@ -80,17 +85,26 @@ def removal(snapshot: Snapshot, unwanted: Iterable[Library]) -> list[str]:
 def reinstall_driver(snapshot: Snapshot) -> str:
     """Where the driver comes from on this machine."""
     host = snapshot.host
+    last = _last_branch(snapshot)
+    driver = f"NVIDIA's driver of branch {last}, the last for this card," if last else "the current NVIDIA driver"
     if host.wsl:
-        return "Install the current NVIDIA driver in Windows, then run `wsl --shutdown` there."
+        return f"Install {driver} in Windows, then run `wsl --shutdown` there."
     if host.platform.startswith("windows"):
-        return "Install the current NVIDIA driver, then restart Windows."
+        return f"Install {driver.rstrip(',')}, then restart Windows."
     if host.jetson:
         return "Reinstall or upgrade JetPack, which holds the driver."
     if "nixos" in host.distro:
         return 'Set `services.xserver.videoDrivers = [ "nvidia" ]` and `hardware.graphics.enable`, rebuild and reboot.'
     if host.container:
-        return "Install the current NVIDIA driver on the host, reboot it, and start the container with `--gpus all`."
-    return "Install the current NVIDIA driver from your distribution, then reboot."
+        return f"Install {driver} on the host, reboot it, and start the container with `--gpus all`."
+    return f"Install {driver} from your distribution, then reboot."
+
+
+def _last_branch(snapshot: Snapshot) -> int | None:
+    """The newest driver branch that supports every card, where one of them has been retired."""
+    archs = [device.arch for device in snapshot.cuda.devices]
+    archs += [gpu.arch for card in facts.nvidia_cards(snapshot) if (gpu := hardware.pci_gpu(card.device))]
+    return min(filter(None, (hardware.last_driver_branch(arch) for arch in archs if arch)), default=None)
 
 
 def access(snapshot: Snapshot, denied: list[Node]) -> tuple[str, list[str]]:

@@ -42,8 +42,8 @@ def judge(snapshot: Snapshot) -> AmdVerdict:
     if not nodes["/dev/kfd"].usable or not opened:
         denied = [node for node in (nodes["/dev/kfd"], *renders.values()) if node and not node.usable]
         summary = "This user may not open the AMD GPU's device nodes."
-        fix, commands = advice.access(snapshot, denied)
-        return AmdVerdict([finding("rocm.permission", summary, map(advice.node_line, denied), fix, commands)], {})
+        evidence = map(advice.node_line, denied)
+        return AmdVerdict([finding("rocm.permission", summary, evidence, *advice.access(snapshot, denied))], {})
     visible, hiding = _visible(snapshot, opened)
     if not visible:
         summary = f"{hiding}={snapshot.env[hiding]!r} hides every AMD GPU."

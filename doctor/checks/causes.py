@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from doctor.checks import advice, facts, kernel_side, loader, platforms, visibility
 from doctor.checks.advice import finding
 from doctor.checks.statuses import Cuda, doing
+from doctor.search_path import SONAMES, name_of
 from doctor.snapshot import Snapshot
 from engine.driver.records import Device, Fault
 from engine.driver.run import FORCE_JIT, switched_on
@@ -38,7 +39,7 @@ def causes(snapshot: Snapshot) -> list[Finding]:
             same = found.setdefault((cause.id, cause.summary), cause)
             evidence = tuple(dict.fromkeys(same.evidence + cause.evidence))
             found[cause.id, cause.summary] = replace(same, evidence=evidence)
-    return list(found.values())
+    return list(found.values()) or list(filter(None, [loader.foreign_jit(snapshot, None)]))
 
 
 def device_causes(snapshot: Snapshot, device: Device) -> list[Finding]:
@@ -253,14 +254,21 @@ def _jit_cause(snapshot: Snapshot, device: Device, fault: Fault) -> Finding | No
         return None
     jit = facts.loaded(snapshot, "jit")
     own = facts.own_jits(snapshot, facts.loaded(snapshot, "cuda"))
-    if own and not jit:
-        fix = f"Let the loader find {own[0].real} as libnvidia-ptxjitcompiler.so.1."
+    # The loader stops at the first file of that name, also when it then cannot load it.
+    reached = (each for each in facts.libraries(snapshot, "jit") if each.route != "unreached")
+    jit = jit or next((each for each in reached if name_of(each.path) == SONAMES["jit"]), None)
+    commands = []
+    if own and jit and jit.real != own[0].real:
+        fix = loader.displace(jit)
+    elif own and not jit:
+        fix = f"Let the loader find {own[0].real} as {SONAMES['jit']}."
     else:
         fix = advice.reinstall_driver(snapshot)
+        commands = advice.command(snapshot, "libraries", facts.driver_version(snapshot))
     return finding(
         "jit.mismatch",
-        f"The driver cannot use its JIT library, {jit.real}." if jit else "The driver finds no JIT library to load.",
+        f"The driver cannot use the JIT library {jit.real}." if jit else "The driver finds no JIT library to load.",
         [*evidence, *facts.loader_lines(snapshot, "jit")],
         fix,
-        advice.command(snapshot, "libraries", facts.driver_version(snapshot)),
+        commands,
     )

@@ -44,7 +44,8 @@ def diagnose(snapshot: Snapshot, *, require_gpu: bool = False, unhide: bool = Fa
     earlier = [cause for seen in (snapshot, *map(snapshot.under, kept[:-1])) for cause in causes(seen)] if kept else []
     gone = _distinct([cause for cause in earlier if _key(cause) not in map(_key, remaining)])
     nvidia = [*(_with_cure(snapshot, cause, kept, proven, withheld) for cause in gone), *remaining]
-    nvidia = [_with_machine_code(end, cause) for cause in nvidia]
+    # With no driver at all, whatever stood in for it is the lesser fault.
+    nvidia = sorted((_with_machine_code(end, cause) for cause in nvidia), key=lambda c: c.id != "driver.missing")
 
     usable = {
         word: _gpu(state, device)
@@ -59,7 +60,9 @@ def diagnose(snapshot: Snapshot, *, require_gpu: bool = False, unhide: bool = Fa
     gpus = [*usable.items(), *(discrete if has_nvidia or discrete else radeon.usable).items()]
     incidental = has_nvidia or bool(discrete)
     findings = [*nvidia, *(_at_most_warning(each) if incidental else each for each in radeon.findings)]
-    if not has_gpu and not any(cause.id not in ("loader.stub", "wsl.no-gpu") for cause in errors(remaining)):
+    if not has_gpu and all(cause.id in ("loader.stub", "wsl.no-gpu") for cause in errors(remaining)):
+        if require_gpu:
+            findings = [replace(each, severity="error") if each.id.endswith(".no-gpu") else each for each in findings]
         findings += platforms.no_gpu(end, require_gpu and not errors(findings))
     named = {each.id for each in findings}
     findings += [each for each in hazards(end) if each.id not in named or each.id == "memory.host"]
@@ -106,7 +109,7 @@ def _with_cure(snapshot: Snapshot, cause: Finding, kept: list[Trial], proven: bo
     words = ", and ".join(trial.words for trial in kept)
     commands = (*advice.environment_commands(snapshot, change), *cause.fix.commands)
     if not proven:
-        text = f"{cause.fix.text} With {words} this fault is gone, but no kernel runs yet."
+        text = f"{cause.fix.text} A trial with {words} got past this fault, but ran no kernel."
         return replace(cause, fix=Fix(text, commands, change))
     if snapshot.subject.service:
         how = "The commands below give that to the service."

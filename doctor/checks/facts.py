@@ -87,6 +87,14 @@ def foreign_jit(snapshot: Snapshot) -> Library | None:
     return jit if folder_of(jit.real) != folder_of(cuda.real) else None
 
 
+def risky_jit(snapshot: Snapshot) -> Library | None:
+    """A foreign JIT library that is known to be of another driver, whether or not it did harm."""
+    jit, cuda = foreign_jit(snapshot), loaded(snapshot, "cuda")
+    if jit is None or cuda is None or not jit.version:
+        return None
+    return jit if snapshot.host.wsl or jit.version != (cuda.version or running_driver(snapshot)) else None
+
+
 def from_linux_driver(snapshot: Snapshot, library: Library) -> bool:
     """Under WSL2, a file that a Linux driver brought. The Windows driver's files carry no version in their names."""
     return snapshot.host.wsl is not None and library.role == "driver" and bool(library.version or library.package)
@@ -144,7 +152,8 @@ def card_of(snapshot: Snapshot, device: Device) -> Card | None:
 
 
 def nvml_statuses(snapshot: Snapshot) -> set[int | None]:
-    return {card.status for card in snapshot.nvml.cards} | {snapshot.nvml.fault and snapshot.nvml.fault.status}
+    fault = snapshot.nvml.fault
+    return {fault.status if fault else None, *(card.status for card in snapshot.nvml.cards)}
 
 
 def gpu_name(device: Device) -> str:

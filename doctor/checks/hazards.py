@@ -25,7 +25,6 @@ def hazards(snapshot: Snapshot) -> Iterator[Finding]:
         yield from _nvml(snapshot)
         yield from _age(snapshot)
         yield from _vram(snapshot)
-        yield from filter(None, [loader.foreign_jit(snapshot, None)])
     yield from _strays(snapshot)
     yield from _room(snapshot)
 

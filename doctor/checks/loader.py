@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from doctor.checks import advice, facts
 from doctor.checks.advice import finding
 from doctor.checks.statuses import Cuda, Nvml, doing
-from doctor.search_path import NIXOS_LIB, folder_of, name_of
+from doctor.search_path import NIXOS_LIB, folder_of
 from doctor.snapshot import Library, Snapshot
 from engine.driver.records import Fault
 from feed.findings import Finding, Severity
@@ -83,7 +83,7 @@ def unloadable(snapshot: Snapshot, fault: Fault) -> Finding | None:
         severity, fix = "error", "Remove `ldconfig=false` from /etc/wsl.conf, then run `wsl --shutdown` in Windows."
     else:
         severity, fix = "error", f"List {folder} in a file under /etc/ld.so.conf.d, then run ldconfig as root."
-    summary = f"The driver's {name_of(found.path)} is in {folder}, and the loader does not find it as libcuda.so.1."
+    summary = f"The driver's libcuda is in {folder}, but the loader finds no libcuda.so.1."
     return finding("loader.missing-library", summary, evidence, fix, severity=severity)
 
 
@@ -121,7 +121,7 @@ def wsl_linux_driver(
 
 def foreign_jit(snapshot: Snapshot, fault: Fault | None) -> Finding | None:
     """The JIT library of one driver inside the libcuda of another. Without a fault, that is luck, and a warning."""
-    jit = facts.foreign_jit(snapshot)
+    jit = facts.foreign_jit(snapshot) if fault else facts.risky_jit(snapshot)
     if jit is None:
         return None
     evidence = [*(facts.fault_lines(snapshot, fault) if fault else ()), *facts.loader_lines(snapshot, "jit")]

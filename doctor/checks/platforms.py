@@ -6,7 +6,7 @@ from doctor.checks.statuses import Nvml
 from doctor.search_path import WSL_LIB
 from doctor.snapshot import Snapshot
 from engine.driver.records import Fault
-from feed.findings import Finding
+from feed.findings import Finding, Severity
 
 _START_WITH_GPUS = (
     "Start the container with `--gpus all` (Podman: `--device nvidia.com/gpu=all`; Apptainer: `--nv`; Kubernetes: "
@@ -16,13 +16,17 @@ _START_WITH_GPUS = (
 
 def wsl_without_device(snapshot: Snapshot, fault: Fault) -> Finding | None:
     wsl = snapshot.host.wsl
-    # Docker Desktop's containers run on the WSL2 kernel, and see /dev/dxg only when they are given a GPU.
-    if wsl is None or wsl.dxg or (snapshot.host.container and "NVIDIA_VISIBLE_DEVICES" in snapshot.env):
+    if wsl is None or wsl.dxg:
         return None
     evidence = [f"kernel {snapshot.host.kernel}", "/dev/dxg does not exist", *facts.fault_lines(snapshot, fault)]
     if wsl.version == 1:
         fix = "In Windows, run `wsl --list` for this distribution's name, then `wsl --set-version NAME 2`."
         return finding("wsl.no-gpu", "This is WSL1, which cannot use a GPU.", evidence, fix)
+    if snapshot.host.container:
+        # Docker Desktop's containers run on the WSL2 kernel, and see /dev/dxg only when they are given a GPU.
+        severity: Severity = "error" if "NVIDIA_VISIBLE_DEVICES" in snapshot.env else "warning"
+        fix = "Start it with `--gpus all`. Windows needs an NVIDIA driver; the container and WSL2 need none."
+        return finding("container.no-gpu", "This container was started without any GPU.", evidence, fix, (), severity)
     if wsl.gpu_disabled:
         fix = "Remove `enabled=false` under [gpu] in /etc/wsl.conf, then run `wsl --shutdown` in Windows."
         return finding("wsl.no-gpu", "The GPU is switched off in /etc/wsl.conf.", evidence, fix)
@@ -30,8 +34,7 @@ def wsl_without_device(snapshot: Snapshot, fault: Fault) -> Finding | None:
         "wsl.no-gpu",
         "Windows gives this WSL2 system no GPU.",
         evidence,
-        f"Run `wsl --update` in Windows. {advice.reinstall_driver(snapshot)}"
-        + (" A container also needs `--gpus all`." if snapshot.host.container else ""),
+        f"Run `wsl --update` in Windows. {advice.reinstall_driver(snapshot)}",
     )
 
 
@@ -91,7 +94,7 @@ def no_gpu(snapshot: Snapshot, required: bool) -> list[Finding]:
         summary, evidence, fix = "macOS has no CUDA or ROCm.", [], "Engines run on the CPU or through Metal here."
     else:
         summary, fix = "No NVIDIA or AMD GPU was found.", "Engines run on the CPU here."
-        evidence = ["no NVIDIA card is on the PCI bus"] if snapshot.kernel.pci is not None else []
+        evidence = ["no NVIDIA card is on the PCI bus"] if snapshot.kernel.pci is not None and not host.wsl else []
         evidence += facts.fault_lines(snapshot, fault) if fault else []
         if host.container:
             fix += " If this container's host has a GPU, start it with `--gpus all`."

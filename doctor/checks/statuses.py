@@ -55,7 +55,7 @@ class Nvml(IntEnum):
 _STAGES = {
     "start": "starting the probe",
     "load": "loading the library",
-    "init": "starting the driver",
+    "init": "initialising",
     "count": "counting the GPUs",
     "device": "describing the GPU",
     "context": "creating a context",
@@ -79,4 +79,5 @@ def fault_line(fault: Fault) -> str:
         what = f"{fault.call} returned {named(fault.status, Nvml if fault.call == 'NVML' else Cuda)}"
     else:
         what = f"died with {fault.detail}" if fault.kind == "crash" else fault.detail
+        what += f", in {fault.call}" if fault.call else ""
     return f"stage {fault.stage} ({doing(fault)}): {what}"

@@ -107,7 +107,8 @@ def check(
 
         save_snapshot(snapshot, save)
     if as_json:
-        output.print_json(findings=findings, cure=examination.cure, target=examination.target, snapshot=snapshot)
+        machine = [{"label": label, "text": text} for label, text in summary_rows(snapshot)]
+        output.print_json(findings=findings, cure=examination.cure, target=examination.target, machine=machine)
     else:
         output.print_table(summary_rows(snapshot) + (library_rows(snapshot) + trial_rows(snapshot) if verbose else []))
         output.say()

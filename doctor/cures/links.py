@@ -21,7 +21,7 @@ def link_folder(libraries: Sequence[Library]) -> str | None:
     # Programs that open the bare name should get the same file.
     links |= {name.removesuffix(".1"): links[name] for name in (SONAMES["cuda"], SONAMES["nvml"]) if name in links}
     name = hashlib.sha256(ascii(sorted(links.items())).encode()).hexdigest()[:12]
-    for parent in (lambda: home() / "cures", _private_temp):
+    for parent in (_in_home, _private_temp):
         with contextlib.suppress(OSError):
             folder = parent() / name
             # The loader splits its path at these, and expands what follows a dollar.
@@ -29,6 +29,10 @@ def link_folder(libraries: Sequence[Library]) -> str | None:
                 _fill(folder, links)
                 return str(folder)
     return None
+
+
+def _in_home() -> Path:
+    return home() / "cures"
 
 
 def _private_temp() -> Path:

@@ -31,6 +31,9 @@ def remedies(snapshot: Snapshot) -> Iterator[Remedy]:
     start = start_fault(snapshot)
     faults = [start] if start else [f for device in snapshot.cuda.devices for f in counted_faults(snapshot, device)]
     if not faults:
+        # A small kernel may survive a JIT library of another driver where an engine's does not.
+        if facts.risky_jit(snapshot):
+            yield from _other_jits(snapshot)
         return
     if start and start.status in (Cuda.NO_DEVICE, Cuda.INVALID_DEVICE) and visibility.VARIABLE in snapshot.env:
         yield from _visibility(snapshot)
@@ -70,7 +73,7 @@ def _reach(snapshot: Snapshot) -> tuple[int, int]:
         return 0, 2 * _STAGES.index(start.stage) + (not start.fatal)
     faults = [counted_faults(snapshot, device) for device in snapshot.cuda.devices]
     stages = [2 * _STAGES.index(each[0].stage) for each in faults if each]
-    return faults.count([]), min(stages, default=2 * len(_STAGES))
+    return faults.count([]), min(stages, default=2 * len(_STAGES) + (facts.risky_jit(snapshot) is None))
 
 
 def _visibility(snapshot: Snapshot) -> Iterator[Remedy]:

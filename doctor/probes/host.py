@@ -10,6 +10,7 @@ from feed.files import home
 
 _SYSTEMS = {"linux": "linux", "win32": "windows", "darwin": "macos"}
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
+_WSL_MARKS = ("/run/WSL", "/etc/wsl.conf", "/etc/ld.so.conf.d/ld.wsl.conf", "/usr/lib/wsl/lib")
 
 
 def platform_name() -> str:
@@ -110,7 +111,8 @@ def _cgroup_memory() -> tuple[int | None, int | None]:
 
 
 def _container() -> str | None:
-    if os.path.exists("/.dockerenv"):
+    # A WSL distribution that was imported from a Docker image still has this file.
+    if os.path.exists("/.dockerenv") and not ("WSL_DISTRO_NAME" in os.environ or any(map(os.path.exists, _WSL_MARKS))):
         return "docker"
     if os.path.exists("/run/.containerenv"):
         return "podman"

@@ -22,7 +22,7 @@ def probe_kernel(account: Account | None) -> Kernel:
         return Kernel(pci=_windows_cards())
     banner = text("/proc/driver/nvidia/version").partition("\n")[0]
     version = re.search(r"\s(\d+\.\d+(?:\.\d+)?)(?:\s|$)", banner)
-    modules = text("/proc/modules")
+    modules = text("/proc/modules") or "\n".join(names("/sys/module"))
     amd = _amd_gpus()
     nodes = [f"/dev/{name}" for name in names("/dev") if re.fullmatch(r"nvidia(\d+|ctl|-uvm)|dxg|kfd|nvmap", name)]
     nodes += [f"/dev/dri/renderD{gpu.render_minor}" for gpu in amd]

@@ -38,7 +38,7 @@ class Child:
         self.loaded: list[str] = []
         self.output: deque[str] = deque(maxlen=6)
         self._stage = "start"
-        self._tried = ""
+        self._call = self._tried = ""
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
         self._over = False
@@ -72,9 +72,10 @@ class Child:
             return
         try:
             ending = describe_exit(self._process.wait(max(self._deadline - time.monotonic(), _POLL)))
-            self.faults.append(Fault(stage=self._stage, kind="crash", detail=ending))
+            self.faults.append(Fault(stage=self._stage, kind="crash", call=self._call, detail=ending))
         except subprocess.TimeoutExpired:
-            self.faults.append(Fault(stage=self._stage, kind="hang", detail=f"no answer in {self._timeout:.3g} s"))
+            waited = f"no answer in {self._timeout:.1f} s"
+            self.faults.append(Fault(stage=self._stage, kind="hang", call=self._call, detail=waited))
             self._process.kill()
         self._reader.join(_POLL)
 
@@ -116,12 +117,16 @@ class Child:
             self.output.append(line[:200])
 
     def _record(self, event: dict[str, Any]) -> None:
+        if "call" in event:
+            self._call = event["call"]
+            return
+        if "stage" in event:
+            self._stage, self._call = event["stage"], ""
         for path in event.pop("mapped", ()):
             self._note(path)
         if "fault" in event:
             event["fault"] = Fault(stage=self._stage, **event["fault"])
             self.faults.append(event["fault"])
-        self._stage = event.get("stage", self._stage)
         with self._changed:
             self.events.append(event)
             self._changed.notify_all()

@@ -1,7 +1,7 @@
 """The parent's side of each driver job: starts children, and turns their reports into records."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
@@ -50,7 +50,9 @@ class CudaRun(ExitStack):
         super().__init__()
         deadline = time.monotonic() + timeout
         forms = ["jit", "native"] if switched_on(env, FORCE_JIT) else ["jit"]
-        self._start = lambda gpu: _test(env, deadline - time.monotonic(), launcher, gpu, forms, images)
+        self._start: Callable[[int], Child] = lambda gpu: _test(
+            env, deadline - time.monotonic(), launcher, gpu, forms, images
+        )
         self._first = self.enter_context(self._start(0))
 
     def read(self) -> CudaProbe:

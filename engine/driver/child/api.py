@@ -15,7 +15,7 @@ import threading
 from ctypes import c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
-from .events import Failed
+from .events import Failed, report
 
 _NAME_SIZE = 256
 _NOT_FOUND = 500
@@ -74,6 +74,7 @@ class Driver:
 
     def call(self, name: str, *arguments: int | bytes) -> Any:
         """The call's first result, if it has one. Raises Failed unless the driver says success."""
+        report(call=name)
         early = name in ("cuDriverGetVersion", "cuInit") and hasattr(self._library, name)
         status, *results = (None if early else self._bound(name, arguments)) or self._direct(name, arguments)
         if status:

@@ -1,0 +1,124 @@
+"""`doctor report`: the machine, the engine and the findings, as Markdown to paste into a bug report."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import click
+import msgspec
+
+from doctor.checks.diagnosis import diagnose
+from doctor.cli import output
+from doctor.cli.check import examine_source, source_options
+from doctor.redact import Redactor, write_shared
+from doctor.report import markdown
+from doctor.snapshot import apply_cure
+from feed.failures import BadInput, Failure
+from feed.files import home
+from feed.findings import Finding
+
+_LOG_LINES, _LINE_LENGTH, _VERSION_LINES = 40, 400, 8
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@source_options
+@click.option("--log", type=Path, metavar="FILE", help="Explain this log too, and quote its end.")
+@click.option("-o", "--output", "destination", type=Path, metavar="FILE", help="Write to a file instead of stdout.")
+@output.json_option
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+def report(
+    saved: Path | None,
+    pid: int | None,
+    service: str | None,
+    timeout: float,
+    log: Path | None,
+    destination: Path | None,
+    as_json: bool,
+    command: tuple[str, ...],
+) -> int:
+    """Write the Markdown that a maintainer would ask for, without names, UUIDs or secrets.
+
+    COMMAND is the line that fails. It is quoted, not run; only its program is, with --version.
+    Exits with 0 whatever the findings are.
+
+    \b
+    Example: doctor report --log crash.log -- ./llama-server -m model.gguf
+    """
+    explained, ending = _read_log(log) if log else ((), [])
+    seen = examine_source(saved, pid, service, timeout, require_gpu=False, details=True)
+    redactor = Redactor(seen.snapshot)
+    examination = diagnose(redactor.snapshot(seen.snapshot))
+    rows = [] if saved else _installed()
+    if command:
+        from doctor.explain.command import warnings_for
+
+        # Only a cure for this very environment applies to a program started from here.
+        cure = {} if saved or pid or service else seen.cure
+        rows += [("Command", shlex.join(command)), *_version(command[0], apply_cure(os.environ, cure))]
+        explained += warnings_for(command, gpu_count=len(seen.target.gpus))
+    more = msgspec.convert(redactor.walk(msgspec.to_builtins(explained)), tuple[Finding, ...])
+    text = markdown(examination, redactor.walk(rows), more, redactor.walk(ending))
+    if destination:
+        write_shared(destination, text.encode())
+    if as_json:
+        output.print_json(findings=(*examination.findings, *more), markdown=text)
+    elif not destination:
+        click.echo(text, nl=False)
+    return 0
+
+
+def _installed() -> list[tuple[str, str]]:
+    from engine.state import read_state
+    from engine.store import Store
+
+    try:
+        state = read_state(home())
+        if state.engine is None:
+            return []
+        package = Store(home()).get(state.engine.install).offer.package
+    except (Failure, OSError) as error:
+        return [("Installed", f"unreadable: {error}")]
+    rows = [("Installed", package.label), ("Built for", " ".join(package.needs.archs) or package.needs.backend)]
+    return rows + ([("Model", state.model.name)] if state.model else [])
+
+
+def _version(program: str, env: Mapping[str, str]) -> list[tuple[str, str]]:
+    try:
+        done = subprocess.run(
+            [shutil.which(program) or program, "--version"],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=15,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return [("Version", f"unknown: {error}")]
+    lines = [line.strip() for line in done.stdout.decode(errors="replace").splitlines() if line.strip()]
+    return [("Version", line[:_LINE_LENGTH]) for line in lines[-_VERSION_LINES:]]
+
+
+def _read_log(path: Path) -> tuple[tuple[Finding, ...], Sequence[str]]:
+    from doctor.explain.command import known_advisories
+    from doctor.explain.reader import read_text
+    from doctor.explain.reason import explain
+
+    last: deque[str] = deque(maxlen=2)
+
+    def pieces() -> Iterator[str]:
+        with path.open("rb") as stream:
+            for piece in filter(None, read_text(stream, str(path))):
+                last.append(piece)
+                yield piece
+
+    try:
+        findings = explain(pieces(), known_advisories()).findings
+    except OSError as error:
+        raise BadInput(
+            "input.unreadable", f"Cannot read the log {path}: {error.strerror}.", "Check the path."
+        ) from error
+    return findings, [line[:_LINE_LENGTH] for line in "".join(last).splitlines()[-_LOG_LINES:]]
