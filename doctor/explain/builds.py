@@ -10,7 +10,7 @@ from doctor.explain.scan import Hit
 from feed import hardware
 from feed.arch import Fit, driver_wanted, fit
 from feed.catalog import Needs
-from feed.findings import Fix
+from feed.findings import FindingId, Fix
 from feed.hardware import dotted
 from feed.target import Gpu, Target
 
@@ -66,7 +66,7 @@ def no_image(lead: Lead, facts: Facts) -> Lead:
 def ptx(lead: Lead, facts: Facts) -> Lead:
     if library := foreign_jit(facts):
         summary = f"The PTX went to {library.path}, the JIT compiler of another driver."
-        cause = "wsl.linux-driver" if facts.wsl else "jit.mismatch"
+        cause: FindingId = "wsl.linux-driver" if facts.wsl else "jit.mismatch"
         return Lead(cause, lead.depth, "likely", summary, (*lead.hits, library.hit), (lead.id,))
     have, built = facts.driver_cuda, facts.runtime or facts.toolkit
     if not have:

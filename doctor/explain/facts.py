@@ -50,11 +50,12 @@ _NOT_WSL = r"/wsl/\S*\*|wsl\W+(?:false|no\b)|(?:not|no|without) (?:using |in |on
 _WINDOWS = r"\b[A-Z]:\\\\?\w\w|\.dll\b|\.exe\b"
 _CONTAINER = (
     r"\bdocker\b|\bpodman\b|kubectl|kubernetes|containerd|nvidia-container|apptainer|singularity|root@[0-9a-f]{12}\b"
-    r"|^[\w.-]+[-_]\d\x20+\|\x20|\bin(?:side)? (?:a|the|my) container\b|\blxc\b"
+    r"|^[\w.-]+[-_]\d\x20+\|\x20"
+    r"|\bin(?:side)? (?:a|the|my) container\b|\blxc\b|NVIDIA_VISIBLE_DEVICES="
 )
 _VARIABLE = (
     r"\b((?:CUDA|NVIDIA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_(?:DISABLE|FORCE)_PTX_JIT|GGML_CUDA_P2P|LD_LIBRARY_PATH"
-    r"|HSA_OVERRIDE_GFX_VERSION)(=|:|\W\] = )([^\s`]*)"
+    r"|HSA_OVERRIDE_GFX_VERSION)(=|:|\W\] = )([^\s`\]]*)"
 )
 _COMMAND = (
     r"(\bllama-[a-z-]+|[/\\](?:perplexity|main|server))(?:\.exe)?\x22?"

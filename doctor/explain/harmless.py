@@ -43,11 +43,12 @@ _WORKS = (
     r"|Application startup complete|Compute Capability detected"
 )
 _RETRY = r"retrying without pipeline parallelism|applying backoff|retrying with projector CPU|retrying with tiled"
-FINISHED = r"eval time =|(?:is listening|server listening) |runner started in|Application startup complete|Final estimate|100%\|"
+SERVING = r"eval time =|server is listening on|runner started in|Application startup complete"
+FINISHED = rf"{SERVING}|Final estimate|Processed prompts: 100%"
 _SAME_START = 150
 """Success within so many lines belongs to the same run, and not to a later one in the same thread."""
 
-PATTERNS = (*ALWAYS, GPU_BUFFER, _WORKS, _RETRY, FINISHED)
+PATTERNS = (*ALWAYS, GPU_BUFFER, _WORKS, _RETRY, SERVING, FINISHED)
 
 
 class Harmless(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Weighs "no GPU" and "no driver" against the facts: the same words have other causes in WSL2 and in a container."""
 
 import re
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -9,23 +10,21 @@ from doctor.explain.leads import Depth, Lead
 from doctor.explain.patterns import says
 from doctor.explain.scan import Hit
 from feed.arch import driver_wanted
-from feed.findings import Fix
+from feed.findings import FindingId, Fix
 from feed.hardware import dotted
 
 _LINUX_FOLDER = r"^(?:/usr)?/lib(?:64|/\w+-linux-gnu)?/(?:nvidia/\w+/)?lib"
 
 
-def lines(*facts: "Seen[object] | Library | Hit | None") -> tuple[Hit, ...]:
+def lines(*facts: Seen[Any] | Library | Hit | None) -> tuple[Hit, ...]:
     return tuple(fact if isinstance(fact, Hit) else fact.hit for fact in facts if fact)
 
 
 def no_device(lead: Lead, facts: Facts) -> Lead:
-    if hidden := _hiding(facts):
-        name, seen = hidden
-        summary = f"{name}={seen.value} hides every GPU."
-        return Lead("device.hidden", Depth.ERROR, "likely", summary, (*lead.hits, seen.hit))
+    if lead.id != "driver.not-loaded" and (hiding := hidden(lead, facts)):
+        return hiding
     if facts.amd or says(r"ROCm-capable|\bHIP|hipError", lead.hits[0].text):
-        rivals = ("rocm.permission", "device.hidden")
+        rivals: tuple[FindingId, ...] = ("rocm.permission", "device.hidden")
         return Lead("rocm.unsupported-gfx", lead.depth, "possible", "ROCm sees no GPU.", lead.hits, rivals)
     if facts.wsl:
         return _no_device_in_wsl(lead, facts)
@@ -46,9 +45,9 @@ def no_device(lead: Lead, facts: Facts) -> Lead:
     return replace(lead, rivals=("driver.not-loaded", "container.no-gpu"))
 
 
-def _hiding(facts: Facts) -> tuple[str, Seen[str]] | None:
+def hidden(lead: Lead, facts: Facts) -> Lead | None:
     for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES"):
-        if not (seen := facts.variables.get(name)):
+        if not (seen := facts.variables.get(name)) or (name.startswith(("HIP", "ROCR")) and facts.gpus):
             continue
         first = seen.value.partition(",")[0].lower()
         if name.startswith("NVIDIA"):
@@ -59,7 +58,10 @@ def _hiding(facts: Facts) -> tuple[str, Seen[str]] | None:
         else:
             hides = not first.startswith(("gpu-", "mig-", "$", "<"))
         if hides:
-            return name, seen
+            summary = f"{name}={seen.value[:80]} appears to hide every GPU."
+            hiding = Lead("device.hidden", Depth.ERROR, "likely", summary, (*lead.hits, seen.hit))
+            guessed = first.isdigit() and not facts.gpu_count
+            return replace(hiding, depth=Depth.SYMPTOM, confidence="possible") if guessed else hiding
     return None
 
 
@@ -146,7 +148,7 @@ def insufficient(lead: Lead, facts: Facts) -> Lead:
     if have.value < (13, 0) and not (facts.runtime and facts.container):
         return replace(lead, confidence="likely", summary=f"{summary}.", hits=hits)
     summary = f"Error 35, though the driver supports CUDA {dotted(have.value)}: the program does not reach its library."
-    cause = "container.no-gpu" if facts.container else "loader.missing-library"
+    cause: FindingId = "container.no-gpu" if facts.container else "loader.missing-library"
     return Lead(cause, lead.depth, "possible", summary, hits, ("driver.too-old",), blame="machine")
 
 
@@ -189,7 +191,7 @@ def jit_crash(lead: Lead, facts: Facts, frame: Hit | None) -> Lead:
     if facts.wsl:
         summary = f"The Windows driver crashed after it loaded {name} from a Linux driver. The engine is not at fault."
         sure = library or linux_driver_in_wsl(facts)
-        rivals = () if sure else ("driver.crash",)
+        rivals: tuple[FindingId, ...] = () if sure else ("driver.crash",)
         return Lead(
             "wsl.linux-driver", Depth.CAUSE, "certain" if library and frame else "likely", summary, hits, rivals
         )

@@ -13,11 +13,11 @@ from doctor.explain.patterns import literal, says
 from doctor.explain.scan import Hit, Log
 from doctor.explain.signs import SIGNS, Sign
 from feed.advisories import Advisory
-from feed.findings import Fix
+from feed.findings import FindingId, Fix
 
 _REFUSAL = (
     r"no (?:\w+ )?(?:engine |prebuilt |cuda )?(?:package|build|binary)s? (?:for|fits|match|support|available|found)"
-    r"|unsupported (?:GPU|card)|(?:GPU|card)\b.*\b(?:not supported|unsupported|refused)|only has kernels for"
+    r"|unsupported (?:GPU|card)|\b(?:GPU|card)\b.*\b(?:not supported|unsupported|refused)|only has kernels for"
 )
 _NOISE = r"(?-i:!{24}|G{24})"
 _GARBLED = r"gibberish|garbled|garbage (?:output|text|tokens)|(?:outputs?|produces|generates) (?:garbage|nonsense)"
@@ -26,7 +26,8 @@ _STUCK = r"\bhangs\b|\bhanging|\bstuck\b|\bdeadlocks\b|No available shared memor
 _JIT_ENTRY = r"__cuda_CallJitEntryPoint"
 _CPU_BUFFER = r"\bCPU\w* (?:model )?buffer size"
 _OFFLOADED = r"offloaded [1-9]\d*/|load_backend: loaded (?:CUDA|ROCm|Vulkan)|ggml_cuda_init: found"
-PATTERNS = (_CPU_BUFFER, _OFFLOADED, _REFUSAL, _NOISE, _GARBLED, _COLLECTIVE, _STUCK, _JIT_ENTRY)
+_MODEL_FAILED = r"(?:failed|unable) to load model"
+PATTERNS = (_MODEL_FAILED, _CPU_BUFFER, _OFFLOADED, _REFUSAL, _NOISE, _GARBLED, _COLLECTIVE, _STUCK, _JIT_ENTRY)
 
 _TOPICS: dict[str | None, Callable[[Lead, Facts], Lead]] = {
     "no-device": machine.no_device,
@@ -71,6 +72,14 @@ def _sighted(sign: Sign, log: Log) -> Lead | None:
 
 
 def _weigh(sign: Sign, lead: Lead, log: Log, facts: Facts) -> Lead:
+    if sign.id == "engine.cpu-fallback" and not sign.blame and (hiding := machine.hidden(lead, facts)):
+        return hiding
+    if sign.id == "engine.bug" and sign.depth == Depth.AFTERMATH and log[_MODEL_FAILED]:
+        # A wrapper that trips over the model it did not get says nothing about why there is none.
+        summary = "The model did not load, but I cannot tell why from this log."
+        return Lead("engine.failed", lead.depth, "possible", summary, (*log[_MODEL_FAILED][:1], *lead.hits[:1]))
+    if sign.depth == Depth.AFTERMATH and any(0 < hit.line - lead.hits[-1].line < 50 for hit in log[harmless.SERVING]):
+        return replace(lead, summary="Something failed, but the program went on to serve.", error=False)
     match sign.topic:
         case "crash":
             return _crash(lead, log, facts)
@@ -124,24 +133,33 @@ def _crash(lead: Lead, log: Log, facts: Facts) -> Lead:
             "The faulting thread was in the program's own code. The driver's frames in other threads prove nothing."
         )
         return replace(lead, confidence="likely", summary=summary, hits=(*lead.hits, fault.frame))
-    rivals = ("wsl.linux-driver",) if facts.wsl else ("driver.crash",) if facts.gpus else ()
+    rivals: tuple[FindingId, ...] = ("wsl.linux-driver",) if facts.wsl else ("driver.crash",) if facts.gpus else ()
     summary = "The program crashed, and without a backtrace I cannot tell where. Nothing here points to the machine."
     return replace(lead, summary=summary, rivals=(*rivals, "model.corrupt"))
 
 
 def _silent_faults(log: Log, facts: Facts, *, failed: bool) -> Iterator[Lead]:
     """Faults for which no program prints an error."""
-    if log[_REFUSAL] and (refusal := builds.refusal(log[_REFUSAL][0], facts)):
+    if (
+        log[_REFUSAL]
+        and not (log[harmless.GPU_BUFFER] or log[harmless.FINISHED])
+        and (refusal := builds.refusal(log[_REFUSAL][0], facts))
+    ):
         yield refusal
     elif (missing := builds.uncovered(facts)) and (failed or not log[harmless.FINISHED]):
         yield replace(missing, depth=Depth.SYMPTOM)
     if facts.fault and facts.fault.owner == "jit":
         yield machine.jit_crash(Lead("engine.bug", Depth.CRASH, "possible", ""), facts, facts.fault.frame)
 
+    elif facts.fault and len(facts.fault.stack) > 1 and not failed:
+        # A backtrace with no signal beside it may be of a hang.
+        blamed = _crash(Lead("engine.bug", Depth.CRASH, "possible", ""), log, facts)
+        yield replace(blamed, confidence="possible")
+
     on_gpu = log[harmless.GPU_BUFFER] or log[_OFFLOADED]
     if facts.gpus and log[_CPU_BUFFER] and log[harmless.FINISHED] and not on_gpu:
         summary = "The machine has a GPU, but the engine loaded no back end for it and put the model in RAM."
-        hits = (facts.gpus[0].hit, log[_CPU_BUFFER][0])
+        hits: tuple[Hit, ...] = (facts.gpus[0].hit, log[_CPU_BUFFER][0])
         yield Lead("engine.cpu-fallback", Depth.CRASH, "likely", summary, hits, ("loader.missing-library",))
 
     several = (facts.gpu_count or 0) > 1
@@ -154,13 +172,13 @@ def _silent_faults(log: Log, facts: Facts, *, failed: bool) -> Iterator[Lead]:
             summary = "The output is garbage on several GPUs, as when copies between them are corrupted."
             yield Lead("gpu.p2p", Depth.CRASH, "possible", summary, garbled, ("engine.bug", "model.corrupt"))
         elif not log[_NOISE] or not log[harmless.FINISHED] or facts.gpus:
-            rivals = ("model.corrupt", "kernel.wrong-result")
+            rivals: tuple[FindingId, ...] = ("model.corrupt", "kernel.wrong-result")
             yield Lead("engine.bug", Depth.CRASH, "possible", "The output is garbage.", garbled, rivals)
 
     if log[_COLLECTIVE] and log.ending and not failed:
         last = next((hit for hit in reversed(log.ending) if says(rf"%\||{_COLLECTIVE}", hit.text)), log.ending[-1])
         stopped = says(r"\b0%\||NCCL INFO|using nccl", last.text) and not says("COMPLETE", last.text)
-        if log[_STUCK] or (stopped and not log[harmless.FINISHED]):
+        if log[_STUCK] or (stopped and all(hit.line < log[_COLLECTIVE][-1].line for hit in log[harmless.FINISHED])):
             summary = (
                 "The log stops while several GPUs wait for each other. If it hung there, their link is the suspect."
             )

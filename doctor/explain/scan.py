@@ -110,7 +110,10 @@ def _whole(hits: list[Hit]) -> list[Hit]:
 def _blocks(pieces: Iterable[str]) -> Iterator[_Block]:
     """Blocks overlap, so that a match which one of them cuts is whole in the next."""
     data, line, whole_start = b"", 1, True
+    line_end = None
     for piece in pieces:
+        # A lone CR redraws a progress bar, unless the log has no other line ends.
+        line_end = line_end or ("\n" if "\n" in piece or "\r" not in piece else "\r")
         if len(data) > 4 * _OVERLAP:
             breaks = data.count(b"\n")
             yield _Block(data, line, False, whole_start)
@@ -118,7 +121,7 @@ def _blocks(pieces: Iterable[str]) -> Iterator[_Block]:
             whole_start = cut > 0
             data = data[cut or -_OVERLAP :]
             line += breaks - data.count(b"\n")
-        data = _clean(data + piece.encode(errors="replace"))
+        data = _clean(data + (piece if "\n" in piece else piece.replace(line_end, "\n")).encode(errors="replace"))
     yield _Block(data, line, True, whole_start)
 
 

@@ -109,7 +109,8 @@ _KERNEL = (
          r"|(?:NVRM|GPU).*not have the required power|power cables? (?:is |are )?not (?:properly )?(?:connected|attached)"),
     Sign("driver.hang", CAUSE, "likely", "The GPU or its firmware stopped responding to the driver.",
          r"Xid \S+\): (?:8|109|119|120),|Timeout.*waiting for RPC.*GSP|ring \S+ timeout|HW Exception by GPU.*GPU Hang"
-         r"|task nvidia\S* blocked for more than|nvlddmkm stopped responding|GPU is probably locked", rivals=("device.lost",)),
+         r"|task nvidia\S* blocked for more than|nvlddmkm stopped responding|GPU is probably locked"
+         r"|soft lockup.*\[nvidia", rivals=("device.lost",)),
     Sign("driver.hang", SYMPTOM, "likely", "The search for GPUs did not finish in time.",
          r"failed to finish discovery before timeout|GPU discovery watchdog timed out|nvidia-smi\W* (?:hangs|timed out)"),
     Sign("driver.crash", CAUSE, "likely", "The driver itself crashed.",
@@ -151,6 +152,11 @@ _DRIVER = (
     Sign("driver.too-old", ERROR, "possible", "The driver cannot read this build's GPU code (error 200).",
          _cuda(Cuda.INVALID_IMAGE, r"device kernel image is invalid|InvalidKernelImage"), topic="no-image",
          rivals=("arch.no-kernel-image",)),
+    Sign("driver.too-old", SYMPTOM, "possible", "CUDA failed to start, and the driver had no words for the error, as when it is older than the runtime.",
+         r"failed to initialize CUDA: \(null\)", rivals=("driver.missing",)),
+    Sign("driver.too-old", SYMPTOM, "possible", "The runtime asked the driver for a function that it did not find (error 500).",
+         r"Error 500: named symbol not found", rivals=("container.no-gpu",),
+         fix="Update the driver. With Docker Desktop or WSL2, update it and the container toolkit too: they pass the driver's files in."),
     Sign("loader.stub", CAUSE, "certain", "The toolkit's stub was loaded in place of the driver's library.",
          _cuda(Cuda.STUB_LIBRARY, r"driver is a stub library|STUB_?LIBRARY|stub version of (?:the )?(?:libnvidia-ml|nvml)"
                    r"|always run with libnvidia-ml\.so that is installed with your")),
@@ -167,7 +173,8 @@ _DRIVER = (
     Sign("driver.not-loaded", ERROR, "likely", "The driver's tools are installed, but its kernel module does not answer.",
          _nvml(Nvml.DRIVER_NOT_LOADED, r"couldn\W+t communicate with the NVIDIA driver|Driver_?Not_?Loaded|DRIVER_NOT_LOADED|Driver Not Loaded"
                   r"|kernel driver does not appear to be running|NVIDIA driver is not loaded"
-                  r"|driver error: failed to process request|Failed to query NVIDIA devices"), topic="no-device"),
+                  r"|driver error: failed to process request|Failed to query NVIDIA devices"
+                  r"|could not open the device file /dev/nvidiactl \(No such|cannot access \W*/dev/nvidia(?:ctl|\*)\W* No such"), topic="no-device"),
     Sign("device.hidden", SYMPTOM, "possible", "CUDA sees no GPU (error 100).",
          _cuda(Cuda.NO_DEVICE, r"no CUDA-capable device (?:is )?detected|cudaErrorNoDevice|No CUDA GPUs are available"
                     r"|no ROCm-capable device is detected|No HIP GPUs are available|hipErrorNoDevice|ggml\w*: found 0 CUDA devices"
@@ -176,7 +183,7 @@ _DRIVER = (
     Sign("driver.not-loaded", SYMPTOM, "possible", "nvidia-smi finds no GPU.", r"No devices were found", topic="no-device",
          rivals=("driver.open-module-required", "device.lost")),
     Sign("device.hidden", ERROR, "likely", "The program asks for a GPU that is not among the visible ones.",
-         _cuda(Cuda.INVALID_DEVICE, r"invalid device ordinal|cudaErrorInvalidDevice\b|Invalid device id"
+         _cuda(Cuda.INVALID_DEVICE, r"invalid device ordinal|cudaErrorInvalidDevice\b|Invalid device id|Invalid CUDA device index"
                     r"|invalid value for main_gpu|device >= 0 && device < num_gpus|CUDA_VISIBLE_DEVICES is set to empty"
                     r"|required GPUs exceeds the total number|nvidia-container-cli: device error.*unknown device")),
     Sign("device.busy", ERROR, "likely", "The GPU refuses another process (error 46), as it does in an exclusive compute mode.",
@@ -188,7 +195,7 @@ _DRIVER = (
          _cuda(Cuda.OPERATING_SYSTEM, r"OS call failed or operation not supported|cudaErrorOperatingSystem"
                     r"|NVMLError_NoPermission|/dev/nvidia\S*.*(?:Operation not permitted|EPERM)"), rivals=("container.no-gpu",)),
     Sign("driver.uvm", ERROR, "likely", "CUDA fails with its unknown error (999), which most often means a stale or missing nvidia_uvm module.",
-         _cuda(Cuda.UNKNOWN, r"CUDA unknown error|cudaErrorUnknown|\b(?:CUDA|cuInit|Error 999)\b.*: unknown error"),
+         _cuda(Cuda.UNKNOWN, r"CUDA unknown error|cudaErrorUnknown|\b(?:CUDA|cuInit|Error 999)\b.*: unknown error|cudaGetDeviceCount returned 30\b"),
          unless=r"UNKNOWN ERROR \((?:[0-8]|9[0-8])|NVML", topic="unknown"),
     Sign("driver.uvm", SYMPTOM, "possible", "The driver refuses to create a context (error 801), as on a virtual GPU without unified memory.",
          r"failed to get device context 801|(?:initialize CUDA|cuInit|Error 801)\W+(?:CUDA_ERROR_NOT_SUPPORTED|operation not supported)",
@@ -258,7 +265,7 @@ _LOADER = (
          r"|Could not (?:load|locate) (?:dynamic )?(?:library )?\W*(?:lib)?cu(?:dnn|blas|dart|fft|rand|solver|sparse)"
          r"|Unable to load (?:any of \{libcudnn|cu(?:DNN|SPARSE|BLAS|SOLVER|FFT))|Library \S+ is not found or cannot be loaded"
          r"|lib\S+ not found in the system path|cannot find -lcu\w+|libcuda\.so cannot found|failed to open (?:lib)?nvrtc-builtins"
-         r"|libcuda\.so\.1, needed by|libdevice not found|DynamicLibNotFoundError|Shared library with base name"
+         r"|libcuda\.so\.1, needed by|libdevice not found|libcudart\.so not found in any|DynamicLibNotFoundError|Shared library with base name"
          r"|Failed to load shared library.*(?:WinError|not found)|Unable to load (?:shared library|DLL)|failed to load \S*ggml-(?:cuda|hip)\S*", unless=r"(?:nvcuda|nvml)\.dll"),
     Sign("loader.missing-library", ERROR, "likely", "A library of the wrong version was loaded: it lacks a symbol that the program needs.",
          r"undefined symbol: \w|0xc0000139|-1073741511|3221225785|WinError 127|specified procedure could not be found"
@@ -285,7 +292,7 @@ _CODE = (
     Sign("arch.no-kernel-image", CAUSE, "likely", "The build has no code for this GPU.",
          r"has no device code compatible with|Minimum and Maximum cuda capability supported by|CUDA GPU is too old"
          r"|minimum required Cuda capability|CUBLAS_STATUS_ARCH_MISMATCH|architectural feature absent from the device"
-         r"|only support\w* (?:on )?(?:Ampere )?GPUs (?:or newer|with compute capability)|not supported for the current GPU"
+         r"|only support\w* (?:on )?(?:Ampere )?GPUs (?:or newer|with compute capability)|not supported for\W+the current GPU"
          r"|only supports devices of CUDA Capability|CUDNN_STATUS_(?:NOT_SUPPORTED_)?ARCH_MISMATCH", topic="no-image"),
     Sign("arch.no-kernel-image", ERROR, "likely", "A kernel is missing from the code that was loaded for this GPU.",
          _cuda(98, r"invalid device function|InvalidDeviceFunction|CUDA error: named symbol not found"), topic="no-image"),
@@ -344,14 +351,16 @@ _MEMORY = (
     Sign("memory.vram", SYMPTOM, "likely", "The context's buffers do not fit in memory.",
          r"failed to allocate (?:compute (?:pp |tg )?buffers|buffer for kv cache)|memory layout cannot be allocated"
          r"|unable to allocate backend buffer|GGML_ASSERT.*\W(?:buf|buffer)(?:\) failed| != (?:NULL|nullptr))", rivals=("memory.host",)),
-    Sign("memory.vram", SYMPTOM, "possible", "cuBLAS could not start, most often for lack of free memory on the GPU.",
-         r"CUBLAS_STATUS_NOT_INITIALIZED|the library was not initialized", rivals=("loader.missing-library",)),
+    Sign("memory.vram", SYMPTOM, "possible", "cuBLAS or cuDNN could not start, most often for lack of free memory on the GPU.",
+         r"CU(?:BLAS|DNN)_STATUS_NOT_INITIALIZED|the library was not initialized", rivals=("loader.missing-library",)),
+    Sign("memory.vram", SYMPTOM, "possible", "Metal gave up on a batch of work, most often for lack of memory.",
+         r"command buffer \d+ failed with status 5", rivals=("engine.bug",)),
     Sign("memory.host", CAUSE, "certain", "The machine's RAM ran out.",
          r"Out of memory: Kill(?:ed)? process|oom-kill:|invoked oom-killer|result \W*oom-kill|killed by the OOM killer"
          r"|(?:Reason|Status): OOMKilled|OOMKilled\W+true|requires more system memory|DefaultCPUAllocator: (?:can\W+t|not enough)"
          r"|paging file is too small|oom.kill event|node running low on memory"),
     Sign("memory.host", ERROR, "likely", "An allocation in RAM failed.",
-         r"(?-i:Cannot allocate memory)|std::bad_alloc|\bMemoryError\b|ArrayMemoryError|(?:failed|unable) to allocate CPU\w* buffer"
+         r"Cannot allocate memory|std::bad_alloc|\bMemoryError\b|ArrayMemoryError|(?:failed|unable) to allocate CPU\w* buffer"
          r"|ggml_aligned_malloc: insufficient memory|runtime: out of memory|ErrorOutOfHostMemory|os error (?:12|1455)\b"
          r"|ggml_backend_cpu_buffer_type_alloc_buffer: failed|mem_buffer != NULL|GGML_ASSERT: \S+ (?:data|addr)<EOL>|(?:failed|unable) to allocate CUDA_Host buffer"
          r"|Not enough memory resources are available", unless="mlock|/dev/kfd|static TLS|PrefetchVirtualMemory"),
@@ -360,7 +369,12 @@ _MEMORY = (
          fix="Give the container more of it, with `--shm-size` or `--ipc=host`."),
     Sign("memory.host", SYMPTOM, "likely", "The process was killed from outside, as the kernel does when RAM runs out.",
          r"<BOL>(?-i:Killed)(?:: 9)?<EOL>|\d\x20+(?-i:Killed|killed)\x20|zsh: killed|signal: killed|status=9/KILL|by signal:? (?:9|SIGKILL)\b"
-         r"|(?:exited with code|exit code:?|exit status) 137\b|(?:exit|return) ?code[\x20:=]+-9\b|Killed signal terminated|Signal 9 \(SIGKILL"),
+         r"|(?:exited with code|exit code:?|exit status) 137\b|(?:exit|return) ?code[\x20:=]+-9\b|Killed signal terminated|Signal 9 \(SIGKILL",
+         unless="level=DEBUG"),
+    Sign("memory.vram", CRASH, "possible", "ollama found a GPU, but judged that not one layer fits in its free memory.",
+         r"library=(?:cuda|rocm) layers\.requested=(?:-1|[1-9]\d*) layers\.model=\d+ layers\.offload=0\b", rivals=("engine.cpu-fallback",)),
+    Sign("loader.missing-library", CRASH, "possible", "The program ended with status 127, as the loader does when a library is missing.",
+         r"exit(?:ed with)? (?:status|code|status code):? 127\b|status=127/"),
     Sign("memory.disk", CAUSE, "certain", "The disk is full.",
          r"No space left on device|not enough space on the disk|Disk quota exceeded|Not enough free disk space",
          unless="/dev/shm|inotify|shared memory|watch"),
@@ -426,20 +440,23 @@ _ENGINE = (
          r"|throwing an instance of \W*std::(?:length_error|out_of_range|logic_error)|: op not supported|unsupported op\b",
          unless=r"(?:CUDA|ROCm) error|ggml-cuda\.cu:\d+: false"),
     Sign("engine.bug", CRASH, "possible", "The program crashed.",
-         r"Segmentation fault|\bSIG(?:SEGV|BUS|FPE)\b|segfault|0xc0000005|-1073741819|3221225477|access violation|status=11/SEGV"
+         r"Segmentation fault|unexpected signal during runtime|\bSIG(?:SEGV|BUS|FPE)\b|segfault|0xc0000005|-1073741819|3221225477|access violation|status=11/SEGV"
          r"|(?:exited with code|exit code:?|exit status) (?:139|-11)\b|Signal: 11 |EXC_BAD_ACCESS|double free or corruption|\bBus error"
          r"|(?:free|munmap_chunk)\(\): invalid|malloc\(\): |Floating point exception|stack smashing|Speicherzugriffsfehler"
          r"|Errore di segmentazione|Erreur de segmentation|AddressSanitizer", unless="sigaction|sigprocmask|PCIe Bus Error", topic="crash"),
     Sign("engine.bug", AFTERMATH, "possible", "The program stopped on an error in its own code.",
          r"\b(?-i:(?:Attribute|Type|Key|Index|Assertion|Name|UnboundLocal|ZeroDivision|NotImplemented)Error)(?::|<EOL>)",
          unless=r"\bexcept\b|WARN"),
+    Sign("engine.bug", AFTERMATH, "possible", "The engine stopped on an error that it did not handle.",
+         r"terminate called after throwing|terminating (?:due to|with) uncaught exception|<BOL>(?-i:panic): "),
     Sign("network.port", CAUSE, "likely", "Another program holds the port.",
          r"address already in use|couldn\W+t bind (?:HTTP|to) server socket|Only one usage of each socket address"),
     Sign("engine.failed", AFTERMATH, "possible", "Something failed, but I cannot tell why from this log.",
          r"Traceback \(most recent call last|process (?:has terminated|no longer running)|runner has unexpectedly stopped|core dumped"
-         r"|(?:failed|unable) to load model|error loading model|(?:CUDA|ROCm|HIP) error\b|terminate called|\bSIGABRT\b|<BOL>Aborted"
-         r"|0xc0000409|-1073740791|3221226505|CMake Error|make(?:\[\d+\])?: \*\*\*|nvcc fatal|build stopped|<BOL>(?-i:Error|error|panic): "
-         r"|(?-i:[a-z]Error): |Failed to initialize NVML|Main process exited, code=(?:dumped|exited, status=[1-9])|fatal error",
+         r"|(?:failed|unable) to load model|error loading model|(?:CUDA|ROCm|HIP) error\b|terminate called|\bSIGABRT\b|<BOL>Aborted<EOL>"
+         r"|0xc0000409|-1073740791|3221226505|CMake Error|make(?:\[\d+\])?: \*\*\*|nvcc fatal|build stopped|<BOL>(?-i:Error|error): "
+         r"|(?-i:[a-z]Error): |Failed to initialize NVML|Main process exited, code=(?:dumped|exited, status=[1-9])|fatal error"
+         r"|ds4: .*(?:processing failed|aborting startup)|ds4-server: failed|Result = FAIL|EngineCore failed",
          unless="WARN", topic="crash"),
 )
 # fmt: on

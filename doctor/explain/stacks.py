@@ -12,12 +12,17 @@ FRAME = r"(?:^|[\s>|])#(\d+):?\x20+(?:0x[0-9a-f]+|[\w<?:~]\S*\x20+(?:\(|at\x20|i
 HEADING = r"Stack trace of thread (\d+)|Thread (\d+) \((?:Thread|LWP|process).*\):|thread #(\d+)[,:]"
 NAMED = r"Thread (\d+) \S+ received signal|Current thread is (\d+)|\* thread #(\d+)"
 MODULE = r"(?:segfault at|general protection).*\bin\x20([^\s\[]+)\[|Faulting module name: ([\w.-]+)"
-QUOTAS = {FRAME: 3000, HEADING: 600, NAMED: 20, MODULE: 20}
+# gdb's stop line, glibc's backtrace(), and the C function that a Go program was in.
+UNNUMBERED = r"0x[0-9a-f]+\x20in\x20\S+\x20\(\)\x20from\x20|\(\w*\+0x[0-9a-f]+\) \[0x|\._Cfunc_"
+QUOTAS = {UNNUMBERED: 40, FRAME: 3000, HEADING: 600, NAMED: 20, MODULE: 20}
 
 Owner = Literal["jit", "driver", "engine"]
 
 JIT = r"ptxjitcompiler|__cuda_CallJitEntryPoint|libnvidia-nvvm|libnvidia-gpucomp"
-_DRIVER = r"libcuda\.so|libnvidia-|nvcuda|nvml\.dll|nvoglv|libnvdxg|libdxcore|amdhip64|hsa-runtime|amdvlk|libvulkan_"
+_DRIVER = (
+    r"libcuda\.so|libnvidia-|nvcuda|nvml\.dll|nvoglv|libnvdxg|libdxcore|_Cfunc_(?:nvml|cuda)"
+    r"|amdhip64|hsa-runtime|amdvlk|libvulkan_"
+)
 _IDLE = r"poll|futex|cond_\w*wait|nanosleep|\bselect\b|sem_\w*wait|\baccept|_join|barrier_wait|syscall_cancel|psynch"
 _SIGNALLED = r"\braise\b|_raise|abort|signal handler|pthread_kill|print_backtrace"
 _SYSTEM = rf"{_SIGNALLED}|libc\.so|libm\.so|libpthread|libstdc\+\+|libgcc|ld-linux|sysdeps/|malloc|wait4|\?\? \(\)<EOL>"
@@ -35,13 +40,19 @@ class _Stack(Struct):
 
 
 def faulting(log: Log) -> Fault | None:
-    frames = _faulting_stack(log) or log[MODULE][-1:]
+    frames = _faulting_stack(log) or log[MODULE][-1:] or _below_handler(log[UNNUMBERED])
     own = [frame for frame in frames if not says(_SYSTEM, frame.text) or says(_DRIVER, frame.text)]
     if not own:
         return None
     if jit := next((frame for frame in own if says(JIT, frame.text)), None):
         return Fault("jit", jit, tuple(frames))
     return Fault("driver" if says(_DRIVER, own[0].text) else "engine", own[0], tuple(frames))
+
+
+def _below_handler(frames: list[Hit]) -> list[Hit]:
+    """A program that prints its own backtrace starts with its signal handler, which libc called."""
+    handler = next((index for index, frame in enumerate(frames[:4]) if says(r"libc\.so|libpthread", frame.text)), 0)
+    return frames[handler:] if any(says(_DRIVER, frame.text) for frame in frames[handler : handler + 2]) else frames
 
 
 def _faulting_stack(log: Log) -> list[Hit]:

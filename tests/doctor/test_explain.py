@@ -78,6 +78,7 @@ FORMS = {
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "notepad": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "lone carriage returns": lambda text: text.replace("\n", "\r"),
     "windows-1252": lambda text: ("Schöne Grüße\n" + text).encode("cp1252", "replace"),
     "colour": lambda text: re.sub(r"\w+", "\x1b[1;31m\\g<0>\x1b[0m", text),
     "journal": each_line("Mar 04 10:11:12 box server[4242]: @"),
