@@ -212,7 +212,7 @@ def _variables(hits: Iterable[Hit]) -> dict[str, Seen[str]]:
     return {
         hit.groups[0].upper(): Seen(hit.groups[2].strip("\"'\\;.,"), hit)
         for hit in hits
-        if hit.groups[1] != ":" or hit.groups[2]
+        if hit.groups[1] != ":" or (hit.groups[2] and not re.match(r"[A-Za-z_]+:", hit.groups[2]))
     }
 
 

@@ -83,8 +83,8 @@ def _no_device_in_wsl(lead: Lead, facts: Facts) -> Lead:
     path = facts.variables.get("LD_LIBRARY_PATH")
     if path and re.search(r"(^|:)(/usr)?/lib/\w+-linux-gnu", path.value.partition("/usr/lib/wsl/lib")[0]):
         summary = (
-            "CUDA sees no GPU in WSL2, and LD_LIBRARY_PATH puts the folder of a Linux driver's libcuda before "
-            "/usr/lib/wsl/lib. A stub would have given error 34."
+            "CUDA sees no GPU in WSL2, and LD_LIBRARY_PATH searches the system's folder before /usr/lib/wsl/lib, "
+            "so a Linux driver's libcuda there would win. A stub would have given error 34."
         )
         return Lead(
             "wsl.linux-driver", Depth.ERROR, "likely", summary, (*lead.hits, *lines(path, facts.smi, facts.wsl))

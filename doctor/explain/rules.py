@@ -129,9 +129,7 @@ def _crash(lead: Lead, log: Log, facts: Facts) -> Lead:
     if lead.id != "engine.bug":
         return lead
     if fault:
-        summary = (
-            "The faulting thread was in the program's own code. The driver's frames in other threads prove nothing."
-        )
+        summary = "The faulting thread was in the program's own code, not in the GPU driver."
         return replace(lead, confidence="likely", summary=summary, hits=(*lead.hits, fault.frame))
     rivals: tuple[FindingId, ...] = ("wsl.linux-driver",) if facts.wsl else ("driver.crash",) if facts.gpus else ()
     summary = "The program crashed, and without a backtrace I cannot tell where. Nothing here points to the machine."

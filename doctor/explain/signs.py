@@ -152,7 +152,7 @@ _DRIVER = (
     Sign("driver.too-old", ERROR, "possible", "The driver cannot read this build's GPU code (error 200).",
          _cuda(Cuda.INVALID_IMAGE, r"device kernel image is invalid|InvalidKernelImage"), topic="no-image",
          rivals=("arch.no-kernel-image",)),
-    Sign("driver.too-old", SYMPTOM, "possible", "CUDA failed to start, and the driver had no words for the error, as when it is older than the runtime.",
+    Sign("driver.too-old", SYMPTOM, "possible", "CUDA failed to start, and gives no words for the error. A driver older than the runtime is the first suspect.",
          r"failed to initialize CUDA: \(null\)", rivals=("driver.missing",)),
     Sign("driver.too-old", SYMPTOM, "possible", "The runtime asked the driver for a function that it did not find (error 500).",
          r"Error 500: named symbol not found", rivals=("container.no-gpu",),
