@@ -69,6 +69,10 @@ def main() -> NoReturn:
 
 
 def setup() -> NoReturn:
+    if "_SETUP_COMPLETE" in os.environ:
+        from doctor.cli.install import setup as command
+
+        command.main(prog_name="setup")
     sys.exit(_run(["setup", *sys.argv[1:]], "doctor"))
 
 

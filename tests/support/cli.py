@@ -4,6 +4,9 @@ import json
 import os
 import subprocess
 import sysconfig
+import tempfile
+import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,3 +48,51 @@ class Cli:
         result = Result(done.returncode, done.stdout.decode(), done.stderr.decode(errors="replace"))
         assert "[tool.bug]" not in result.err, result.err
         return result
+
+    @contextmanager
+    def started(self, *arguments, env=None):
+        """A command that keeps running, such as a server. It is killed when the block ends."""
+        with tempfile.TemporaryDirectory() as scratch:
+            out, err = Path(scratch, "out"), Path(scratch, "err")
+            with out.open("wb") as stdout, err.open("wb") as stderr:
+                process = subprocess.Popen(
+                    [DOCTOR, *map(str, arguments)],
+                    cwd=self.cwd,
+                    env={**os.environ, **(env or {})},
+                    stdin=subprocess.DEVNULL,
+                    stdout=stdout,
+                    stderr=stderr,
+                )
+            try:
+                yield Running(process, out, err)
+            finally:
+                process.kill()
+                process.wait()
+
+
+@dataclass
+class Running:
+    process: subprocess.Popen
+    out: Path
+    err: Path
+
+    @property
+    def result(self):
+        return Result(self.process.poll(), self.out.read_text(), self.err.read_text())
+
+    def wait_for(self, condition, seconds=240):
+        """Until `condition(result so far)` holds. It fails if the command ends first."""
+        deadline = time.monotonic() + seconds
+        while not condition(result := self.result):
+            assert result.code is None and time.monotonic() < deadline, result
+            time.sleep(0.02)
+        return result
+
+    def report(self):
+        """With --json, a server prints its one object once it is serving."""
+        return self.wait_for(lambda result: result.out.endswith("\n}\n")).json
+
+    def stop(self, signal):
+        self.process.send_signal(signal)
+        self.process.wait(30)
+        return self.result

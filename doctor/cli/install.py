@@ -1,0 +1,99 @@
+"""`setup`: from a bare machine to a proven engine that serves."""
+
+import os
+import sys
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from doctor.cli import output
+from doctor.cli.listening import context_option, engine_command, listening_options, precompile_option
+from doctor.flow.request import Listening, Request
+from feed.failures import BadInput
+
+
+@engine_command("Pick, install and prove an engine, fetch a model, and serve it.")
+@click.option("--family", metavar="NAME", help="Model family: deepseek, qwen, gemma, or smollm for a quick trial.")
+@click.option("--model", metavar="MODEL", help="A catalog id, owner/repo:quant, a GGUF file, or its folder.")
+@context_option
+@click.option("--engine", metavar="NAME", help="Only this engine, such as llama.cpp or ollama.")
+@click.option("--feed", metavar="NAME", help="Only this feed. Default: the bundled one and all added.")
+@click.option("--from", "source", metavar="SOURCE", help="conda:CHANNEL, github:OWNER/REPO[@TAG], or strata:URL.")
+@click.option("--key", type=click.Path(path_type=Path), metavar="FILE", help="The public key of a Strata feed.")
+@click.option("--package", type=click.Path(path_type=Path), metavar="PATH", help="A local build: archive or folder.")
+@click.option("--yes", "-y", is_flag=True, help="Carry out the plan without asking.")
+@click.option("--dry-run", is_flag=True, help="Show the plan, and download nothing.")
+@click.option("--engine-only", is_flag=True, help="Stop once the engine is proven.")
+@click.option("--no-serve", is_flag=True, help="Stop once the model is fetched.")
+@click.option("--allow-cpu", is_flag=True, help="Accept the CPU if no package works on this machine's GPU.")
+@click.option("--allow-unsigned", is_flag=True, help="Accept a package that no trusted key has signed.")
+@precompile_option
+@listening_options
+@output.json_option
+def setup(
+    family: str | None,
+    model: str | None,
+    context: int | None,
+    engine: str | None,
+    feed: str | None,
+    source: str | None,
+    key: Path | None,
+    package: Path | None,
+    yes: bool,
+    dry_run: bool,
+    engine_only: bool,
+    no_serve: bool,
+    allow_cpu: bool,
+    allow_unsigned: bool,
+    no_precompile: bool,
+    host: str,
+    port: int | None,
+    api_key: str | None,
+    no_api_key: bool,
+    as_json: bool,
+    flags: tuple[str, ...],
+) -> int:
+    """Probe the machine, install the engine that fits it, prove that it works, and serve a model.
+
+    In a terminal and without --yes it asks as it goes. A step that fails leaves the previous install as it was.
+
+    \b
+      setup --family smollm --yes
+      setup --family deepseek --dry-run
+      setup --package ./llama.cpp/build --allow-unsigned --model model.gguf --yes
+    """
+    if sum(map(bool, (feed, source, package))) > 1:
+        raise BadInput("input.usage", "--feed, --from and --package each say where the engine comes from.", "Give one.")
+    request = Request(
+        family=family,
+        model=model,
+        context=context,
+        engine=engine,
+        feed=feed,
+        source=source,
+        key=key,
+        package=package,
+        allow_cpu=allow_cpu,
+        allow_unsigned=allow_unsigned,
+        dry_run=dry_run,
+        engine_only=engine_only,
+        serve=not no_serve,
+        precompile=not no_precompile,
+        listening=Listening(host=host, port=port, api_key=api_key, no_api_key=no_api_key),
+        flags=flags,
+    )
+    if _has_terminal() and not (yes or dry_run or as_json):
+        from doctor.tui.app import run_tui
+
+        return run_tui(request)
+
+    from doctor.cli.flow_view import PlainView
+    from doctor.flow.setup import run_setup
+
+    view = PlainView(as_json=as_json, agreed=yes)
+    return view.run(lambda: run_setup(replace(request, keep_model=not (family or model)), view))
+
+
+def _has_terminal() -> bool:
+    return all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout)) and os.environ.get("TERM") != "dumb"

@@ -1,0 +1,49 @@
+"""The options that `setup`, `serve` and `unit` share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+context_option = click.option(
+    "--context",
+    type=click.IntRange(1),
+    metavar="TOKENS",
+    help="Context size. Default: the longest that fits, to 16384.",
+)
+precompile_option = click.option(
+    "--no-precompile", is_flag=True, help="Do not compile a package's PTX ahead. The first answers are then slow."
+)
+
+
+class _EngineFlags(click.Command):
+    """Takes what follows `--` as `flags`, and still refuses a stray word before it."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:split])
+        ctx.params["flags"] = tuple(args[split + 1 :])
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- ENGINE_FLAGS...]"]
+
+
+def engine_command(short_help: str) -> Callable[[Callable[..., int]], click.Command]:
+    return click.command(cls=_EngineFlags, short_help=short_help)
+
+
+def listening_options(command: F) -> F:
+    options = (
+        click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on."),
+        click.option("--port", type=click.IntRange(1, 65535), help="Default: the one given to setup, or 8080."),
+        click.option(
+            "--api-key", envvar="DOCTOR_API_KEY", show_envvar=True, metavar="KEY", help="Key that clients must send."
+        ),
+        click.option("--no-api-key", is_flag=True, help="Listen beyond loopback although no key is set."),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command

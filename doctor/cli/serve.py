@@ -1,0 +1,44 @@
+"""`doctor serve`: start the installed engine again."""
+
+from pathlib import Path
+
+import click
+
+from doctor.cli import output
+from doctor.cli.listening import context_option, engine_command, listening_options, precompile_option
+from doctor.flow.request import Listening
+
+
+@engine_command("Serve the installed engine and model again, offline.")
+@listening_options
+@click.option("--model", type=click.Path(path_type=Path), metavar="GGUF", help="Serve this file instead, this once.")
+@context_option
+@precompile_option
+@output.json_option
+def serve(
+    host: str,
+    port: int | None,
+    api_key: str | None,
+    no_api_key: bool,
+    model: Path | None,
+    context: int | None,
+    no_precompile: bool,
+    as_json: bool,
+    flags: tuple[str, ...],
+) -> int:
+    """Serve an OpenAI-compatible endpoint with what `setup` installed. It needs no network.
+
+    The GPUs are smoke-tested first, and the engine is proven again if the driver or a card has changed.
+
+    \b
+      doctor serve --port 9000
+      doctor serve -- --temp 0.6
+    """
+    from doctor.cli.flow_view import PlainView
+    from doctor.flow.restart import run_serve
+
+    listening = Listening(host=host, port=port, api_key=api_key, no_api_key=no_api_key)
+    view = PlainView(as_json=as_json)
+    return view.run(
+        lambda: run_serve(listening, view, model=model, context=context, flags=flags, compile=not no_precompile)
+    )

@@ -1,0 +1,67 @@
+"""The machine as the flow uses it: examined, cured where the user agrees, and with the GPUs that can be used."""
+
+import os
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from doctor.examine import apply_cure, examine
+from doctor.flow.events import Examined, Passed, Question, Started, View, note
+from engine.runtime import Runtime
+from engine.store import Install
+from feed.findings import Finding, errors
+from feed.selection import Candidate
+from feed.target import Gpu, Target
+
+
+class Machine(Struct, frozen=True, kw_only=True):
+    env: dict[str, str]
+    target: Target
+    gpu_ids: tuple[str, ...]
+    has_gpu: bool
+    faults: tuple[Finding, ...]
+    """Why a GPU that is there cannot be used."""
+
+    def target_for(self, candidate: Candidate) -> Target:
+        if candidate.verdict != "cpu" and not candidate.gpus:
+            # No probe lists Apple's GPU, which shares the host's memory.
+            return replace(self.target, gpus=(Gpu(arch="metal", name="Apple GPU", unified=True),))
+        return replace(self.target, gpus=tuple(self.target.gpus[index] for index in candidate.gpus))
+
+    def runtime(self, install: Install, candidate: Candidate) -> Runtime:
+        return Runtime.of(install, self.env, [self.gpu_ids[index] for index in candidate.gpus])
+
+    def signature(self, candidate: Candidate) -> str:
+        """What a proof depends on. When it changes, the engine is proven again."""
+        cards = [f"{gpu.name} ({gpu.arch})" for gpu in self.target_for(candidate).gpus]
+        driver = [f"driver {self.target.driver or self.target.cuda}"] if cards and self.target.cuda else []
+        return ", ".join([*driver, *cards]) or "the CPU"
+
+
+def survey(view: View, *, wants_gpu: bool = True) -> Machine:
+    """Step 1. Without `wants_gpu`, the GPU's faults are nobody's concern."""
+    view.show(Started("probe", "Probing the machine"))
+    found = examine(peers=wants_gpu)
+    view.show(Examined(found))
+    cure, faults = found.cure, found.blocking if found.has_gpu else ()
+    cured = tuple(finding for finding in errors(found.findings) if finding.fix.verified) if cure else ()
+    if not wants_gpu:
+        cure = {}
+    elif cure and view.confirm(Question("cure", "Apply the proven cure to the engine? Nothing else changes.", cured)):
+        view.show(Passed("probe", f"Applying the proven cure to the engine: {describe_cure(cure)}"))
+    elif cure:
+        cure, faults = {}, cured
+    usable = wants_gpu and not faults
+    if wants_gpu:
+        note(view, *(finding for finding in found.findings if finding not in faults and finding.severity != "info"))
+    return Machine(
+        env=apply_cure(os.environ, cure),
+        target=found.target if usable else replace(found.target, gpus=()),
+        gpu_ids=found.gpu_ids if usable else (),
+        has_gpu=found.has_gpu,
+        faults=faults,
+    )
+
+
+def describe_cure(cure: dict[str, str | None]) -> str:
+    return ", ".join(f"unset {name}" if value is None else f"{name}={value}" for name, value in cure.items())

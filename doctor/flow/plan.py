@@ -1,0 +1,49 @@
+"""What `setup` is about to do, before the user agrees to it."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from engine.models.model import Model
+from engine.models.plan import MemoryPlan
+from feed.selection import Candidate, Selection
+from feed.text import size
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    selection: Selection
+    """Its candidates all can run the model; they are tried in order."""
+    family: str | None
+    model: Model | None
+    memory: MemoryPlan | None
+    flags: tuple[str, ...]
+    """How the engine is told the memory plan, where it takes flags for that."""
+    engine_download: int
+    model_download: int
+    disk: dict[Path, int]
+    """The bytes to be written under each folder."""
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.selection.candidates[0]
+
+    @property
+    def download(self) -> int:
+        return self.engine_download + self.model_download
+
+    def rows(self) -> list[tuple[str, str]]:
+        offer = self.candidate.offer
+        rows = [
+            ("Engine", f"{offer.package.label} ({offer.trust}, from {offer.feed})"),
+            ("Verdict", f"{self.candidate.verdict}: {self.candidate.reason}"),
+        ]
+        about = "about " if self.model and self.model.estimated else ""
+        if self.model and self.memory:
+            rows.append(("Model", f"{self.model.title} ({about}{size(self.model.size)})"))
+            rows.append(("Memory", f"{self.memory.summary}; context {self.memory.context:,}"))
+        if self.flags:
+            rows.append(("Flags", " ".join(self.flags)))
+        parts = f" (engine {size(self.engine_download)}, model {size(self.model_download)})" if self.model else ""
+        rows.append(("Download", f"{about}{size(self.download)}{parts}" if self.download else "nothing"))
+        rows += [("Disk", f"{size(count)} in {folder}") for folder, count in self.disk.items()]
+        return rows

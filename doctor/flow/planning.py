@@ -1,0 +1,235 @@
+"""Step 2: from a request to a plan. Nothing is downloaded here but metadata and a model's header."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from doctor.flow.events import Planned, Question, Selected, Started, View, note, progress
+from doctor.flow.machine import Machine
+from doctor.flow.plan import Plan
+from doctor.flow.request import Request
+from engine.adapters.registry import adapter_named
+from engine.models import cache, fetch
+from engine.models.families import FAMILIES
+from engine.models.model import Model
+from engine.models.plan import MemoryPlan
+from engine.models.plan import plan as plan_memory
+from engine.models.resolve import choices, from_cache, recommend, refine, resolve
+from engine.state import State
+from engine.store import Store
+from feed.catalog import Offer
+from feed.download import missing_bytes
+from feed.failures import BadInput, Failure, Untrusted
+from feed.findings import Finding, Fix, errors
+from feed.selection import Candidate, Rejection, Selection, same_name, select
+from feed.text import size
+from feed.trust import registry
+
+TRIAL_FAMILY = "smollm"
+
+
+def make_plan(request: Request, machine: Machine, state: State, store: Store, view: View) -> Plan:
+    view.show(Started("select", "Choosing a package"))
+    offers = _offers(request, machine, state, store, view)
+    family = _family(request, offers, state, view)
+    request, selection = _with_cpu_consent(replace(request, family=family), offers, machine, view)
+    model = _model(request, selection, machine, state, view)
+    plan = _plan(request, offers, machine, model, store, view)
+    if model and model.estimated and not request.dry_run:
+        # The catalog's figures have refused what cannot fit. The real files now settle the rest.
+        view.show(Started("select", f"Reading the header of {model.title}"))
+        plan = _plan(request, offers, machine, refine(model, progress(view, "select")), store, view)
+    note(view, *plan.selection.findings, *(plan.memory.findings if plan.memory else ()))
+    view.show(Planned(plan))
+    return plan
+
+
+def require_trust(plan: Plan, request: Request, view: View) -> None:
+    """`--yes` agrees to the download. It never stands for trust."""
+    offer = plan.candidate.offer
+    if offer.trust == "signed":
+        return
+    summary = f"No trusted key has signed {offer.package.label}; its trust level is: {offer.trust}."
+    question = Question("unsigned", f"{summary} Run it all the same?")
+    if not (request.allow_unsigned or request.dry_run or view.confirm(question)):
+        raise Untrusted("trust.unsigned", summary, f"If you trust {offer.feed}, add --allow-unsigned.")
+    note(view, Finding("trust.unsigned", "warning", summary))
+
+
+def narrowed(selection: Selection, model: Model | None, machine: Machine, context: int | None) -> Selection:
+    """Without the packages that cannot load the model, or whose GPUs cannot hold it."""
+    if model is None or not selection.candidates:
+        return selection
+    obstacles = [(each, _obstacle(each, model, machine, context)) for each in selection.candidates]
+    kept = tuple(each for each, obstacle in obstacles if obstacle is None)
+    dropped = [(each, obstacle) for each, obstacle in obstacles if obstacle]
+    if not dropped:
+        return selection
+    settled = [each.offer for each, _ in dropped] + [each.offer for each in kept[:1]]
+    rejected = [Rejection(each.offer, obstacle.summary, obstacle.id, each.fits) for each, obstacle in dropped]
+    rejected += [each for each in selection.rejected if each.offer not in settled]
+    findings = selection.findings if kept else (dropped[0][1],)
+    return replace(selection, candidates=kept, rejected=tuple(rejected), findings=findings)
+
+
+def memory_for(candidate: Candidate, model: Model, machine: Machine, context: int | None) -> MemoryPlan:
+    return plan_memory(model, machine.target_for(candidate), context=context)
+
+
+def refusal(selection: Selection, machine: Machine) -> Failure:
+    """With a broken GPU, "no package fits" is only the consequence."""
+    if not machine.faults or any(each.id.startswith(("memory.", "model.")) for each in selection.findings):
+        return Failure.of(*selection.findings)
+    cause, *others = machine.faults
+    if selection.cpu_would_fit:
+        cause = replace(cause, fix=replace(cause.fix, text=f"{cause.fix.text} Until then, --allow-cpu uses the CPU."))
+    return Failure.of(cause, *others)
+
+
+def unsupported(offer: Offer, model: Model) -> str | None:
+    known, architecture = offer.package.needs.model_archs, model.shape.architecture
+    if known is not None and architecture not in known:
+        return f"it does not know the model architecture {architecture}"
+    return adapter_named(offer.package.engine).refusal(model)
+
+
+def _obstacle(candidate: Candidate, model: Model, machine: Machine, context: int | None) -> Finding | None:
+    if reason := unsupported(candidate.offer, model):
+        summary = f"{candidate.offer.package.label} cannot load {model.title}: {reason}."
+        return Finding("model.unsupported", "error", summary, fix=Fix("Choose another --model, or another --engine."))
+    return next(iter(errors(memory_for(candidate, model, machine, context).findings)), None)
+
+
+def _offers(request: Request, machine: Machine, state: State, store: Store, view: View) -> Sequence[Offer]:
+    if state.pinned and state.engine:
+        return [_pinned(request, store.get(state.engine.install).offer)]
+    if request.package or request.source:
+        from feed import sources
+
+        tick = progress(view, "select")
+        if request.package:
+            return [sources.local_offer(request.package, engine=request.engine, progress=tick)]
+        assert request.source
+        return sources.offers_from(
+            request.source, machine.target, engine=request.engine, key=request.key, progress=tick
+        )
+    listing = registry.load(request.feed)
+    note(view, *listing.findings)
+    return listing.offers
+
+
+def _pinned(request: Request, offer: Offer) -> Offer:
+    other_engine = request.engine and not same_name(request.engine, offer.package.engine)
+    if request.package or request.source or other_engine or request.feed not in (None, offer.feed):
+        raise BadInput("input.usage", f"{offer.package.label} is pinned.", "Run `doctor pin --off` to change engines.")
+    return offer
+
+
+def _family(request: Request, offers: Sequence[Offer], state: State, view: View) -> str | None:
+    if request.family is None:
+        if request.model or request.engine_only:
+            return None
+        # Repeating `setup` with no arguments keeps the model that is there.
+        return state.family if _kept_model(request, state) else view.choose_family(state.family or TRIAL_FAMILY)
+    known = sorted({*FAMILIES, *(name for offer in offers for name in offer.package.families)})
+    if family := next((name for name in (*FAMILIES, *known) if same_name(name, request.family)), None):
+        return family
+    raise BadInput("input.usage", f"There is no model family {request.family!r}.", f"Choose from {', '.join(known)}.")
+
+
+def _kept_model(request: Request, state: State) -> str | None:
+    wanted = request.keep_model and state.model is not None and os.path.exists(state.model.path)
+    return state.model.path if wanted and state.model else None
+
+
+def _select(request: Request, offers: Sequence[Offer], machine: Machine, model: Model | None = None) -> Selection:
+    selection = select(
+        offers,
+        machine.target,
+        family=request.family,
+        engine=request.engine,
+        model_arch=model.shape.architecture if model else None,
+        allow_cpu=request.allow_cpu,
+        has_gpu=machine.has_gpu,
+    )
+    return narrowed(selection, model, machine, request.context)
+
+
+def _with_cpu_consent(
+    request: Request, offers: Sequence[Offer], machine: Machine, view: View
+) -> tuple[Request, Selection]:
+    selection = _select(request, offers, machine)
+    if not selection.candidates and selection.cpu_would_fit:
+        why = machine.faults or selection.findings
+        if view.confirm(Question("cpu", "No package can use the GPU. Run on the CPU instead?", why)):
+            request = replace(request, allow_cpu=True)
+            selection = _select(request, offers, machine)
+    if not selection.candidates:
+        view.show(Selected(selection))
+        raise refusal(selection, machine)
+    note(view, *machine.faults)
+    return request, selection
+
+
+def _model(request: Request, selection: Selection, machine: Machine, state: State, view: View) -> Model | None:
+    if spec := request.model or _kept_model(request, state):
+        # With --engine-only, a named model still rules out the builds that could not load it.
+        return resolve(spec, request.family, progress(view, "select"))
+    if request.engine_only or request.family is None:
+        return None
+    best = selection.candidates[0]
+    target = machine.target_for(best)
+    # A model must not pull the choice from the GPU to the CPU.
+    peers = [each.offer for each in selection.candidates if each.gpus == best.gpus]
+
+    def loadable(model: Model) -> bool:
+        return any(unsupported(offer, model) is None for offer in peers)
+
+    listed = choices(request.family, target, accept=loadable, context=request.context)
+    return from_cache(view.choose_model(listed) if listed else recommend(request.family, target))
+
+
+def _plan(
+    request: Request, offers: Sequence[Offer], machine: Machine, model: Model | None, store: Store, view: View
+) -> Plan:
+    selection = _select(request, offers, machine, model)
+    view.show(Selected(selection))
+    if selection.selected is None:
+        raise refusal(selection, machine)
+    offer = selection.selected.offer
+    model = None if request.engine_only else model
+    engine_space = store.needed_space(offer)
+    disk = fetch.needed_space(model) if model else {}
+    if engine_space:
+        disk[store.root] = disk.get(store.root, 0) + engine_space
+    _require_disk(disk)
+    memory = memory_for(selection.selected, model, machine, request.context) if model else None
+    return Plan(
+        selection=selection,
+        family=request.family or (model.family if model else None),
+        model=model,
+        memory=memory,
+        flags=tuple(adapter_named(offer.package.engine).plan_flags(memory)) if memory else (),
+        engine_download=missing_bytes(offer, store.cache) if engine_space else 0,
+        model_download=fetch.missing_bytes(model) if model else 0,
+        disk=disk,
+    )
+
+
+def _require_disk(needs: dict[Path, int]) -> None:
+    """The engine and the model may each fit a disk that cannot hold both."""
+    by_disk: dict[int, list[Path]] = {}
+    for folder in needs:
+        existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+        by_disk.setdefault(existing.stat().st_dev, []).append(folder)
+    for folders in by_disk.values():
+        needed, free = sum(needs[folder] for folder in folders), cache.free_space(folders[0])
+        if needed > free:
+            raise Failure(
+                "memory.disk",
+                f"This needs {size(needed)} of disk, and {size(free)} is free.",
+                "Free some space, choose a smaller model, or point HF_HOME and DOCTOR_HOME at a larger disk.",
+                [f"{size(needs[folder])} in {folder}" for folder in folders],
+            )

@@ -1,0 +1,182 @@
+"""Steps 3 to 5: install a package, smoke-test its GPUs and prove its engine. If one fails, the next is tried."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from doctor.examine import smoke_test
+from doctor.flow.events import Advanced, Passed, Skipped, Started, Step, Trying, View, note, progress
+from doctor.flow.machine import Machine
+from doctor.flow.planning import unsupported
+from engine import precompile
+from engine.models.model import Model
+from engine.process import EngineStopped
+from engine.prove import prove
+from engine.runtime import Runtime
+from engine.state import Engine, State
+from engine.store import Install, Store
+from feed.binaries.images import sample_image
+from feed.catalog import Offer
+from feed.failures import BadInput, Failure, Untrusted
+from feed.files import home
+from feed.findings import Finding, Fix, errors
+from feed.progress import Progress
+from feed.selection import Candidate, select
+from feed.text import size
+
+# The next package would meet the same trouble.
+_NOT_THE_PACKAGE = ("network.failed", "memory.disk", "state.busy", "state.unwritable")
+
+
+class Proven(Struct, frozen=True):
+    runtime: Runtime
+    candidate: Candidate
+
+
+def first_proven(
+    candidates: Sequence[Candidate], machine: Machine, model: Model | None, store: Store, view: View
+) -> Proven:
+    """The best package that passes every proof, committed to the store but not yet active."""
+    first_failure: Failure | None = None
+    for candidate in candidates:
+        view.show(Trying(candidate))
+        try:
+            return _install_and_prove(candidate, machine, model, store, view)
+        except Failure as failure:
+            if isinstance(failure, Untrusted) or failure.finding.id in _NOT_THE_PACKAGE:
+                raise
+            first_failure = first_failure or failure
+            if len(candidates) > 1:
+                note(view, *failure.findings)
+    assert first_failure
+    # A package that cannot be read is failed work, not a mistake on the command line.
+    raise Failure.of(*first_failure.findings) if isinstance(first_failure, BadInput) else first_failure
+
+
+def activated(
+    state: State, proven: Proven, machine: Machine, feed: str | None, precompile: bool, flags: tuple[str, ...]
+) -> State:
+    engine = Engine(
+        install=proven.runtime.install.id,
+        feed=feed,
+        proven_on=machine.signature(proven.candidate),
+        cpu=proven.candidate.verdict == "cpu",
+        precompile=precompile,
+        flags=flags,
+    )
+    return state.activate(engine)
+
+
+def fitted(offer: Offer, machine: Machine) -> Candidate:
+    """How one known package runs on this machine."""
+    # Whether it is still on offer is another matter.
+    unrevoked = replace(offer, package=replace(offer.package, revoked=None))
+    on_cpu = offer.package.needs.backend == "cpu"
+    selection = select([unrevoked], machine.target, allow_cpu=on_cpu, has_gpu=machine.has_gpu)
+    if selection.selected is None:
+        raise Failure.of(*(machine.faults or selection.findings))
+    return selection.selected
+
+
+def smoke(runtime: Runtime, candidate: Candidate, view: View) -> None:
+    """Step 4. Only CUDA has a kernel of ours; other back ends rest on step 5."""
+    if candidate.offer.package.needs.backend != "cuda":
+        return
+    view.show(Started("smoke", "Running a kernel on each GPU"))
+    fits = [candidate.fits[index] for index in candidate.gpus]
+    samples = {arch: sample_image(runtime.install.root, arch) for arch in {fit.arch for fit in fits} if arch}
+    images = [samples.get(fit.arch or "") for fit in fits]
+    findings = smoke_test(runtime.env, images, need_jit=candidate.verdict == "jit")
+    if errors(findings):
+        raise Failure.of(*findings)
+    note(view, *findings)
+    gpus = "the GPU" if len(fits) == 1 else f"all {len(fits)} GPUs"
+    loaded = ", and the package's own code loaded" if all(images) else ""
+    view.show(Passed("smoke", f"A kernel gave right answers on {gpus}{loaded}"))
+
+
+def prove_engine(runtime: Runtime, candidate: Candidate, view: View) -> None:
+    """Step 5."""
+    slow = " (the driver compiles its PTX, which can take minutes)" if candidate.verdict == "jit" else ""
+    view.show(Started("prove", f"Proving the engine on a tiny model{slow}"))
+    with explaining(runtime):
+        proof = prove(runtime, home() / "logs", progress(view, "prove"), on_gpu=candidate.verdict != "cpu")
+    view.show(Passed("prove", proof))
+
+
+@contextlib.contextmanager
+def precompiling(proven: Proven, machine: Machine, view: View, *, wanted: bool) -> Iterator[None]:
+    """Compile the package's PTX while the block runs, and wait for the rest at its end."""
+    runtime, candidate = proven.runtime, proven.candidate
+    signature = machine.signature(candidate)
+    needed = candidate.verdict == "jit" and candidate.offer.package.needs.backend == "cuda"
+    if not (wanted and needed) or precompile.is_compiled(runtime, signature):
+        yield
+        return
+    fits = tuple(candidate.fits[index] for index in candidate.gpus)
+    compiler = precompile.Precompiler(runtime, machine.target_for(candidate), fits, signature)
+    with compiler.running():
+        yield
+        view.show(Started("precompile", "Compiling the engine's PTX for this GPU, so that no answer waits for it"))
+        try:
+            compiler.wait(progress(view, "precompile"))
+        except Skipped:
+            view.show(Passed("precompile", "Skipped: the first answers will wait for the compiler"))
+            return
+    view.show(Passed("precompile", f"Compiled {compiler.total - compiler.failed} of {compiler.total} modules"))
+
+
+@contextlib.contextmanager
+def explaining(runtime: Runtime) -> Iterator[None]:
+    """Turn an engine that stopped into the cause that its log shows."""
+    try:
+        yield
+    except EngineStopped as stop:
+        from doctor.explain.reason import explain_text
+
+        what = f"{runtime.label} {stop}."
+        causes = explain_text(stop.log, returncode=stop.returncode)
+        for cause in causes:
+            if cause.severity == "error" and cause.confidence != "possible":
+                raise Failure(cause.id, f"{what} {cause.summary}", cause.fix, cause.evidence) from stop
+        ending = [line[:300] for line in stop.log.strip().splitlines()[-6:]]
+        advice = f"Its logs are in {home() / 'logs'}. `doctor explain` on the newest ranks the possible causes."
+        raise Failure.of(Finding("engine.failed", "error", what, tuple(ending), Fix(advice))) from stop
+
+
+def _install_and_prove(candidate: Candidate, machine: Machine, model: Model | None, store: Store, view: View) -> Proven:
+    package = candidate.offer.package
+    begun: set[Step] = set()
+
+    def reporting(step: Step, text: str) -> Progress:
+        def report(done: int, total: int) -> None:
+            if step not in begun:
+                begun.add(step)
+                view.show(Started(step, text))
+            view.show(Advanced(step, done, total))
+
+        return report
+
+    downloading = reporting("download", f"Fetching {package.label} ({size(package.download_size)})")
+    with store.stage(candidate.offer, downloading, reporting("unpack", "Unpacking")) as install:
+        done = "verified and unpacked" if begun else "is already installed, and unchanged"
+        view.show(Passed("unpack", f"{package.label} {done} ({candidate.offer.trust})"))
+        if not candidate.offer.measured:
+            install, candidate = _measured(install, machine, model)
+        runtime = machine.runtime(install, candidate)
+        precompile.forget_stale(runtime, machine.signature(candidate))
+        smoke(runtime, candidate, view)
+        prove_engine(runtime, candidate, view)
+        return Proven(machine.runtime(store.commit(install), candidate), candidate)
+
+
+def _measured(install: Install, machine: Machine, model: Model | None) -> tuple[Install, Candidate]:
+    """A package from upstream was chosen by its name. Now that it is here, its binaries decide."""
+    from feed.sources import measure_staged
+
+    offer = measure_staged(install.offer, install.root)
+    if model and (reason := unsupported(offer, model)):
+        raise Failure("model.unsupported", f"{offer.package.label} cannot load {model.title}: {reason}.")
+    return replace(install, offer=offer), fitted(offer, machine)

@@ -1,0 +1,48 @@
+"""What a run of the flow came to, gathered from its events. `--json` prints this."""
+
+from dataclasses import dataclass, field
+
+from doctor.flow.events import Answered, Event, Noted, Passed, Planned, Selected, Serving, Started, Trying
+from doctor.flow.plan import Plan
+from feed.failures import Failure
+from feed.findings import Finding
+from feed.selection import Candidate, Rejection
+
+
+@dataclass
+class Record:
+    selected: Candidate | None = None
+    rejected: tuple[Rejection, ...] = ()
+    plan: Plan | None = None
+    passed: list[Passed] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
+    engine_started: bool = False
+    serving: Serving | None = None
+    answer: Answered | None = None
+
+    def add(self, event: Event) -> None:
+        match event:
+            case Selected(selection):
+                self.selected, self.rejected = selection.selected, selection.rejected
+            case Planned(plan):
+                self.plan = plan
+            case Trying(candidate) if self.selected and candidate.offer != self.selected.offer:
+                failed = Rejection(self.selected.offer, "failed its proofs", "engine.failed", self.selected.fits)
+                self.rejected = (failed, *(each for each in self.rejected if each.offer != candidate.offer))
+                self.selected = candidate
+            case Started("start"):
+                self.engine_started = True
+            case Passed():
+                self.passed.append(event)
+            case Noted(finding):
+                self.notes.append(finding)
+            case Serving():
+                self.serving = event
+            case Answered():
+                self.answer = event
+
+    def findings(self, failure: Failure | None) -> list[Finding]:
+        """The root cause first, and not a second time as the warning that it was while other packages were tried."""
+        causes = failure.findings if failure else ()
+        told = {(cause.id, cause.summary) for cause in causes}
+        return [*causes, *(note for note in self.notes if (note.id, note.summary) not in told)]

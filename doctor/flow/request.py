@@ -1,0 +1,34 @@
+"""What the user asked for."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+
+class Listening(Struct, frozen=True, kw_only=True):
+    host: str = "127.0.0.1"
+    port: int | None = None
+    api_key: str | None = None
+    no_api_key: bool = False
+    """Consent to serve beyond loopback with no key."""
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    family: str | None = None
+    model: str | None = None
+    keep_model: bool = False
+    """Neither was given and nobody can be asked, so the model of the last setup stays."""
+    context: int | None = None
+    engine: str | None = None
+    feed: str | None = None
+    source: str | None = None
+    key: Path | None = None
+    package: Path | None = None
+    allow_cpu: bool = False
+    allow_unsigned: bool = False
+    dry_run: bool = False
+    engine_only: bool = False
+    serve: bool = True
+    precompile: bool = True
+    listening: Listening = Listening()
+    flags: tuple[str, ...] = ()

@@ -1,0 +1,108 @@
+"""`doctor serve`: the installed engine again, checked against the machine as it is now."""
+
+import os
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from doctor.flow import serving
+from doctor.flow.events import Passed, View, note
+from doctor.flow.machine import Machine, survey
+from doctor.flow.planning import unsupported
+from doctor.flow.proving import Proven, fitted, precompiling, prove_engine, smoke
+from doctor.flow.request import Listening
+from engine import precompile
+from engine.models.local import local_model
+from engine.models.model import Model
+from engine.state import Engine, Served, State, read_state, write_state
+from engine.store import Install, Store
+from feed.catalog import Offer
+from feed.failures import Failure
+from feed.files import home
+from feed.selection import Candidate
+from feed.trust import registry
+
+
+def run_serve(
+    listening: Listening, view: View, *, model: Path | None, context: int | None, flags: tuple[str, ...], compile: bool
+) -> None:
+    """It needs no network, and ends only by an exception: the user's stop, or a failure."""
+    store, state = Store(home()), read_state(home())
+    engine = state.require_engine()
+    flags = (*engine.flags, *flags)
+    endpoint = serving.endpoint_for(listening, state.port, flags)
+    served, loaded = _to_serve(state, model, context)
+    endpoint.require_free()
+    install = store.get(engine.install)
+    store.verify(install)
+    _require_loadable(install.offer, loaded)
+    if revoked := registry.revocation(registry.load(refresh=False), install.offer.package):
+        note(view, revoked)
+
+    machine = survey(view, wants_gpu=not engine.cpu)
+    candidate = _refitted(install.offer, machine, engine)
+    proven = Proven(machine.runtime(install, candidate), candidate)
+    smoke(proven.runtime, candidate, view)
+    if (now := machine.signature(candidate)) != engine.proven_on:
+        view.show(Passed("probe", f"The machine has changed: it was {engine.proven_on}, and is {now}"))
+        precompile.forget_stale(proven.runtime, now)
+        prove_engine(proven.runtime, candidate, view)
+        _record_proof(store, install, now)
+    with precompiling(proven, machine, view, wanted=compile and engine.precompile):
+        pass
+    with serving.running(proven, machine, served, endpoint, flags, view) as server:
+        serving.announce(server, view)
+        serving.watch(server, view)
+
+
+def _refitted(offer: Offer, machine: Machine, engine: Engine) -> Candidate:
+    try:
+        candidate = fitted(offer, machine) if not engine.cpu else _on_cpu(offer, machine)
+    except Failure as failure:
+        if machine.faults:
+            raise
+        advice = replace(failure.finding.fix, text="The machine has changed. Run `setup` to choose a package for it.")
+        raise Failure.of(replace(failure.finding, fix=advice)) from failure
+    if candidate.verdict == "cpu" and not engine.cpu:
+        raise Failure(
+            "engine.cpu-fallback",
+            f"{offer.package.label} was proven on {engine.proven_on}, and would now run on the CPU.",
+            "`doctor check` shows what became of the GPU. Run `setup` to go on without it.",
+        )
+    return candidate
+
+
+def _on_cpu(offer: Offer, machine: Machine) -> Candidate:
+    """The user agreed to the CPU at setup, or there was no GPU to miss."""
+    return fitted(offer, replace(machine, has_gpu=False, faults=()))
+
+
+def _record_proof(store: Store, install: Install, signature: str) -> None:
+    try:
+        with store.lock():
+            state = read_state(home())
+            if state.engine and state.engine.install == install.id:
+                write_state(home(), replace(state, engine=replace(state.engine, proven_on=signature)))
+    except Failure as failure:
+        # While another command holds the store, the proof is merely repeated next time.
+        if failure.finding.id != "state.busy":
+            raise
+
+
+def _to_serve(state: State, path: Path | None, context: int | None) -> tuple[Served, Model]:
+    if path:
+        model = local_model(path.absolute())
+        return Served(name=serving.served_name(model), path=str(model.path), context=context), model
+    if state.model is None or not os.path.exists(state.model.path):
+        summary = f"The model is gone from {state.model.path}." if state.model else "The engine has no model yet."
+        raise Failure("install.missing", summary, "Run `setup --family NAME`, or give a GGUF file with --model.")
+    return replace(state.model, context=context or state.model.context), local_model(Path(state.model.path))
+
+
+def _require_loadable(offer: Offer, model: Model) -> None:
+    if reason := unsupported(offer, model):
+        raise Failure(
+            "model.unsupported",
+            f"{offer.package.label} cannot load {model.title}: {reason}.",
+            "Run `setup` with this model, which picks an engine that can.",
+        )

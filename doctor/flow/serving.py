@@ -1,0 +1,163 @@
+"""Step 6: start the engine on the model, ask it a first question, and watch it until it is stopped."""
+
+import contextlib
+import json
+import queue
+import re
+import shlex
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from doctor.explain.command import warnings_for
+from doctor.flow.events import Advanced, Answered, Idle, Passed, Serving, Started, Token, View, note, progress
+from doctor.flow.machine import Machine
+from doctor.flow.planning import memory_for
+from doctor.flow.proving import Proven, explaining
+from doctor.flow.request import Listening
+from engine import servers
+from engine.adapters.base import Adapter
+from engine.api import DEFAULT_PORT, Endpoint, spare_port
+from engine.models.local import local_model
+from engine.models.model import Model
+from engine.process import EngineStopped
+from engine.runtime import Server
+from engine.state import Served
+from feed.failures import BadInput, Failure
+from feed.files import home
+from feed.findings import Finding, errors
+
+QUESTION = "What is the capital of France?"
+_ANSWER_TOKENS = 48
+_WATCH_SECONDS = 0.2
+
+
+def served_name(model: Model) -> str:
+    """The name that clients give as `model`, in the characters that every engine accepts."""
+    name = model.title if model.path or model.id.startswith(f"{model.repo}:") else model.id
+    return re.sub(r"[^a-z0-9_.]+", "-", name.lower()).strip("-._")[:80] or "model"
+
+
+def endpoint_for(listening: Listening, usual_port: int | None, flags: tuple[str, ...]) -> Endpoint:
+    if taken := next((flag for flag in flags if flag.partition("=")[0] in ("--host", "--port", "--api-key")), None):
+        name = taken.partition("=")[0]
+        raise BadInput("input.usage", f"{name} cannot be passed on to the engine.", f"Put {name} before the `--`.")
+    if listening.api_key and not re.fullmatch(r"[A-Za-z0-9._~+/=-]+", listening.api_key):
+        raise BadInput(
+            "input.usage", "The API key has characters that cannot be sent.", "Use letters, digits and ._~+/=-"
+        )
+    endpoint = Endpoint(listening.host, listening.port or usual_port or DEFAULT_PORT, listening.api_key or None)
+    if not (endpoint.is_loopback or endpoint.api_key or listening.no_api_key):
+        raise BadInput(
+            "input.usage",
+            f"Anyone who can reach {endpoint.address} could use the model.",
+            "Set DOCTOR_API_KEY or --api-key, or accept that with --no-api-key.",
+        )
+    return endpoint
+
+
+def free_endpoint(endpoint: Endpoint, listening: Listening, view: View) -> Endpoint:
+    """A port that the user named must be free. The default one gives way to another."""
+    try:
+        endpoint.require_free()
+    except Failure as busy:
+        if listening.port:
+            raise
+        spare = replace(endpoint, port=spare_port())
+        spare.require_free()
+        note(view, replace(busy.finding, summary=f"{busy.finding.summary} Using port {spare.port} instead."))
+        return spare
+    return endpoint
+
+
+def require_key_support(adapter: Adapter, endpoint: Endpoint) -> None:
+    if endpoint.api_key and not adapter.checks_api_key:
+        raise BadInput(
+            "input.usage",
+            f"{adapter.name} cannot check an API key, and would serve anyone.",
+            "Use llama.cpp, or keep it on 127.0.0.1 without a key, behind a proxy that checks one.",
+        )
+
+
+@contextlib.contextmanager
+def running(
+    proven: Proven, machine: Machine, served: Served, endpoint: Endpoint, flags: tuple[str, ...], view: View
+) -> Iterator[Server]:
+    """The engine with the model loaded where the plan put it."""
+    runtime, package = proven.runtime, proven.candidate.offer.package
+    require_key_support(runtime.adapter, endpoint)
+    model = local_model(Path(served.path))
+    memory = memory_for(proven.candidate, model, machine, served.context)
+    if errors(memory.findings):
+        raise Failure.of(*memory.findings)
+    view.show(Started("start", f"Starting {runtime.label}: {memory.summary}"))
+    log, tick = home() / "logs" / f"server-{endpoint.port}.log", progress(view, "start")
+    with explaining(runtime):
+        data = home() / "engine-data" / runtime.adapter.name
+        launch = runtime.launch(runtime.usage(log, tick), Path(served.path), served.name, memory, endpoint, data, flags)
+        argv = [str(runtime.program), *runtime.adapter.command(launch).arguments]
+        note(view, *warnings_for(argv, gpu_count=runtime.gpu_count, engine=package.engine, version=package.version))
+        with (
+            servers.recorded(home(), runtime.install.id, served.name, f"{endpoint.url}/v1"),
+            runtime.serving(launch, log, tick) as server,
+        ):
+            view.show(Passed("start", f"{served.name} is loaded: {server.placement}"))
+            yield server
+
+
+def announce(server: Server, view: View) -> None:
+    endpoint, name = server.launch.endpoint, server.launch.model_name
+    body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello"}]})
+    key = ' -H "Authorization: Bearer $DOCTOR_API_KEY"' if endpoint.api_key else ""
+    example = f"curl {endpoint.url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
+    view.show(Serving(f"{endpoint.url}/v1", name, example, str(server.process.log_path)))
+
+
+def first_answer(server: Server, view: View) -> None:
+    """Some faults show only at the first prompt. A live server that refuses to chat may still serve embeddings."""
+    request = {
+        "model": server.launch.model_name,
+        "messages": [{"role": "user", "content": QUESTION}],
+        "max_tokens": _ANSWER_TOKENS,
+        "temperature": 0,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    pieces: list[tuple[float, str]] = []
+    unshown: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def listen() -> int:
+        tokens = 0
+        for event in server.launch.endpoint.stream("/v1/chat/completions", request):
+            tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
+            for delta in (choice.get("delta", {}) for choice in event.get("choices") or ()):
+                if text := delta.get("content") or delta.get("reasoning_content") or delta.get("reasoning"):
+                    pieces.append((time.monotonic(), text))
+                    unshown.put(text)
+        return tokens or len(pieces)
+
+    def relay(*_: int) -> None:
+        view.show(Advanced("start", 0, 0))
+        while not unshown.empty():
+            view.show(Token(unshown.get()))
+
+    try:
+        tokens = server.ask(listen, relay)
+    except EngineStopped as stop:
+        server.process.require_alive()
+        note(view, Finding("engine.failed", "warning", f"The server runs, but it {stop}."))
+        return
+    relay()
+    seconds = pieces[-1][0] - pieces[0][0] if pieces else 0
+    view.show(Answered(QUESTION, "".join(text for _, text in pieces), (tokens - 1) / seconds if seconds else None))
+
+
+def watch(server: Server, view: View) -> None:
+    """It returns only by an exception: the user's stop, or the engine's end."""
+    while True:
+        view.show(Idle())
+        server.process.require_alive()
+        server.process.trim_log()
+        time.sleep(_WATCH_SECONDS)

@@ -1,0 +1,93 @@
+"""llama.cpp's `llama-server`, and the forks that keep its flags."""
+
+import itertools
+import re
+from collections.abc import Sequence
+
+from engine.adapters.base import Adapter, Command, GpuUse, Launch
+from engine.models.plan import MemoryPlan
+
+_DEVICE_NAMES = {"cuda": "CUDA", "hip": "ROCm"}
+_ALL_LAYERS = 999
+_OFFLOADED = re.compile(r"offloaded (\d+)/\d+ layers to GPU")
+_WEIGHT_BUFFER = re.compile(r"(\S+)(?: model)? buffer size =")
+_CPU_FLAGS = {
+    *itertools.product(("-ngl", "--gpu-layers", "--n-gpu-layers"), ("0",)),
+    *itertools.product(("-dev", "--device"), ("none",)),
+}
+
+
+class LlamaCpp(Adapter):
+    name = "llama.cpp"
+    programs = ("llama-server",)
+    ready_path = "/health"
+    checks_api_key = True
+
+    def command(self, launch: Launch) -> Command:
+        known = set(re.findall(r"(?<![\w-])--[a-z][\w-]*", launch.usage))
+        endpoint = launch.endpoint
+        arguments = ["-m", str(launch.model), "--host", endpoint.host, "--port", str(endpoint.port)]
+        arguments += self.plan_flags(launch.plan, knows_cpu_moe="--n-cpu-moe" in known)
+        wanted = {
+            "--alias": [launch.model_name],
+            # The plan is for one sequence, and must not be second-guessed.
+            "--parallel": ["1"],
+            "--fit": ["off"],
+            "--jinja": [],
+        }
+        if devices := _devices(launch):
+            wanted["--device"] = [devices]
+        if "4: trace" in launch.usage or "--no-log-prefix" in known:
+            # Since the log gained a trace level, only that level says where the layers went. The first such builds
+            # still call it "debug" in their usage, and are known by a flag that came with it.
+            wanted["--verbosity"] = ["4"]
+        for flag, values in wanted.items():
+            arguments += [flag, *values] if flag in known else []
+
+        # LLAMA_ARG_* variables stand for flags, and would change the run behind the plan's back.
+        env = {name: value for name, value in launch.env.items() if not name.startswith(("LLAMA_ARG_", "LLAMA_API_"))}
+        if endpoint.api_key and "LLAMA_API_KEY" in launch.usage:
+            env["LLAMA_API_KEY"] = endpoint.api_key  # Unlike a flag, other users cannot read it.
+        elif endpoint.api_key:
+            arguments += ["--api-key", endpoint.api_key]
+        return Command([*arguments, *launch.flags], env)
+
+    def plan_flags(self, plan: MemoryPlan, *, knows_cpu_moe: bool = True) -> list[str]:
+        flags = [
+            "-c",
+            str(plan.context),
+            "-ngl",
+            str(plan.gpu_layers if plan.gpu_layers < plan.layers else _ALL_LAYERS),
+        ]
+        if len(plan.tensor_split) > 1:
+            flags += ["--tensor-split", ",".join(map(str, plan.tensor_split))]
+        if plan.cpu_expert_layers and knows_cpu_moe:
+            flags += ["--n-cpu-moe", str(plan.cpu_expert_layers)]
+        elif plan.cpu_expert_layers:
+            layers = "|".join(map(str, range(plan.cpu_expert_layers)))
+            flags += ["--override-tensor", rf"blk\.({layers})\.ffn_.*_exps=CPU"]
+        return flags
+
+    def gpu_use(self, launch: Launch, log: str) -> GpuUse:
+        offloads = list(_OFFLOADED.finditer(log))
+        if not any(int(offload[1]) for offload in offloads):
+            return GpuUse(False, offloads[-1][0] if offloads else "its log reports no layers offloaded to a GPU")
+        # A build may count layers as offloaded although it has no device to put them on. The buffers tell.
+        buffers = [name for line in log.splitlines() if "load_tensors" in line for name in _WEIGHT_BUFFER.findall(line)]
+        if buffers and all(name.startswith(("CPU", "AMX", "BLAS")) or name.endswith("_Host") for name in buffers):
+            return GpuUse(False, f"its weights lie in these buffers only: {', '.join(buffers)}")
+        return GpuUse(True, max(offloads, key=lambda offload: int(offload[1]))[0])
+
+    def asks_for_cpu(self, flags: Sequence[str]) -> bool:
+        return not _CPU_FLAGS.isdisjoint(itertools.pairwise(flags))
+
+    def refuses_gpu(self, log: str) -> bool:
+        return "invalid device: " in log
+
+
+def _devices(launch: Launch) -> str | None:
+    """With the devices named, a build that cannot reach them stops instead of serving from the CPU."""
+    if launch.backend == "cpu":
+        return "none"
+    prefix = _DEVICE_NAMES.get(launch.backend)
+    return prefix and ",".join(f"{prefix}{index}" for index in range(launch.gpu_count))
