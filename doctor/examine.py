@@ -27,7 +27,8 @@ TIMEOUT = 27.0
 """Seconds for everything, so that the whole command ends within 30."""
 
 # A GPU without persistence mode can take many seconds to wake, and only the first probe pays for that.
-_FIRST_SHARE = 2 / 3
+_FIRST_SHARE = 0.6
+_TRIAL_SHARE = 0.8  # of what is left then
 _DETAILS = 5.0  # seconds, at most
 
 
@@ -58,7 +59,7 @@ def examine(
     if not _is_flawless(snapshot):
         from doctor.cures.trials import with_trials
 
-        snapshot = with_trials(snapshot, env, launcher, time.monotonic() + _left(deadline) * 0.75)
+        snapshot = with_trials(snapshot, env, launcher, time.monotonic() + _left(deadline) * _TRIAL_SHARE)
     snapshot = _with_further_tests(snapshot, env, launcher, deadline, peers)
     examination = diagnose(snapshot, require_gpu=require_gpu, unhide=unhide)
     if details or any(finding.severity != "info" and finding.id != "gpu.none" for finding in examination.findings):
@@ -78,7 +79,7 @@ def smoke_test(
     """
     launcher = own_launcher()
     deadline = time.monotonic() + timeout
-    snapshot = probe_machine(env, timeout * _FIRST_SHARE, launcher, Subject(), images, patient=False)
+    snapshot = probe_machine(env, timeout * _FIRST_SHARE, launcher, Subject(), images)
     if not need_jit:
         snapshot = replace(snapshot, cuda=run.with_machine_code(snapshot.cuda, env, _left(deadline), images=images))
     settle()

@@ -28,10 +28,7 @@ _VOCABULARY = re.compile(
     "interface|passed"
 )
 
-_HOME = re.compile(
-    r"((?:^|(?<=[\s:;=,'\"(]))(?:/var|/usr|/export|/nfs|/mnt|/data)?/(?:home\d*|u|(?:run/)?media)/|/per-user/)"
-    r"[^/\s:;,'\")]+"
-)
+_HOME = re.compile(r"""(/(?:home\d*|media|per-user)/)[^/\s:;,'")]+""")
 # On Windows and macOS a user's folder may have spaces in its name.
 _PROFILE = re.compile(r"([/\\]Users[/\\]+)(?:[^/\\:;,\"\n]+(?=[/\\])|[^/\\\s:;,\"]+)", re.I)
 _GPU_ID = re.compile(r"\b(GPU|MIG)-[0-9a-f][0-9a-f-]*(?![g-z])", re.I)

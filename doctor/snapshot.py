@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from engine.driver.records import CudaProbe, NvmlProbe
+from engine.driver.records import Bytes, CudaProbe, NvmlProbe
 
 SIZE_LIMIT = 2_000_000  # bytes; that of a machine with eight GPUs is some tens of kB
 
@@ -38,14 +38,16 @@ class Host(Struct, frozen=True, kw_only=True):
     kernel: str = ""
     glibc: str | None = None
     cpu_features: tuple[str, ...] | None = None
-    ram: int | None = None
-    ram_free: int | None = None
-    ram_limit: int | None = None
+    ram: Bytes | None = None
+    ram_free: Bytes | None = None
+    ram_limit: Bytes | None = None
     """Of the cgroup."""
-    disk_free: int | None = None
+    disk_free: Bytes | None = None
     container: str | None = None
     jetson: str | None = None
     wsl: Wsl | None = None
+    units: tuple[str, ...] = ()
+    """The systemd units of engines. Each has an environment of its own."""
 
 
 class PciGpu(Struct, frozen=True, kw_only=True):
@@ -70,11 +72,11 @@ class AmdGpu(Struct, frozen=True, kw_only=True):
     """Its number in the KFD topology, which counts CPUs too."""
     gfx_version: int
     render_minor: int | None = None
-    vram: int | None = None
+    vram: Bytes | None = None
 
 
 class Kernel(Struct, frozen=True, kw_only=True):
-    pci: tuple[PciGpu, ...] | None = None
+    pci: Annotated[tuple[PciGpu, ...], Meta(max_length=1000)] | None = None
     modules: tuple[str, ...] | None = None
     """Those loaded that concern GPUs."""
     module_version: str | None = None
@@ -82,8 +84,8 @@ class Kernel(Struct, frozen=True, kw_only=True):
     module_built_for: tuple[str, ...] | None = None
     """The kernels that have an NVIDIA module on disk. Looked up only when something is wrong."""
     secure_boot: bool | None = None
-    nodes: tuple[Node, ...] = ()
-    amd: tuple[AmdGpu, ...] = ()
+    nodes: Annotated[tuple[Node, ...], Meta(max_length=1000)] = ()
+    amd: Annotated[tuple[AmdGpu, ...], Meta(max_length=256)] = ()
 
 
 class Library(Struct, frozen=True, kw_only=True):
@@ -135,7 +137,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     libraries: Annotated[tuple[Library, ...], Meta(max_length=1000)] = ()
     cuda: CudaProbe = CudaProbe()
     nvml: NvmlProbe = NvmlProbe()
-    trials: Annotated[tuple[Trial, ...], Meta(max_length=100)] = ()
+    trials: Annotated[tuple[Trial, ...], Meta(max_length=20)] = ()
 
     def under(self, trial: Trial) -> "Snapshot":
         """The machine as that trial saw it."""

@@ -84,6 +84,8 @@ def _memory(snapshot: Snapshot) -> str:
 
 def _subject(snapshot: Snapshot) -> str:
     subject = snapshot.subject
+    if snapshot.host.units and not (subject.pid or subject.service):
+        return f"this one; for a service's own environment, add --service {' or '.join(snapshot.host.units[:3])}"
     return _joined(
         subject.service,
         subject.pid and f"process {subject.pid}",

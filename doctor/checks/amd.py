@@ -52,7 +52,9 @@ def judge(snapshot: Snapshot) -> AmdVerdict:
     findings, usable = [], {}
     for index, gpu in visible:
         arch, problem = _override(snapshot, gpu)
-        findings += [problem] if problem else []
+        # The override is global, and is meant for the card rather than for the graphics inside the CPU.
+        if problem and not (describe(gpu).unified and any(not describe(other).unified for _, other in visible)):
+            findings += [] if problem in findings else [problem]
         if arch:
             usable[str(index)] = describe(gpu, arch)
     return AmdVerdict(findings, usable)

@@ -12,8 +12,6 @@ from feed import hardware
 from feed.findings import Finding, Fix, errors
 from feed.target import Gpu, Target
 
-_ORDER = {"error": 0, "warning": 1, "info": 2}
-
 
 class Examination(Struct, frozen=True, kw_only=True):
     snapshot: Snapshot
@@ -56,10 +54,13 @@ def diagnose(snapshot: Snapshot, *, require_gpu: bool = False, unhide: bool = Fa
     has_nvidia = facts.has_nvidia(snapshot)
     has_gpu = has_nvidia or bool(snapshot.kernel.amd)
     discrete = {word: gpu for word, gpu in radeon.usable.items() if not gpu.unified}
-    # Beside another GPU, the one inside a Ryzen is seldom meant for an engine; nor are its faults then errors.
+    # Beside another GPU, the one inside a Ryzen is seldom meant for an engine.
     gpus = [*usable.items(), *(discrete if has_nvidia or discrete else radeon.usable).items()]
-    incidental = has_nvidia or bool(discrete)
-    findings = [*nvidia, *(_at_most_warning(each) if incidental else each for each in radeon.findings)]
+    findings = list(nvidia)
+    if not has_nvidia:
+        findings += radeon.findings
+    elif not all(amd.describe(gpu).unified for gpu in snapshot.kernel.amd):
+        findings += map(_at_most_warning, radeon.findings)
     if not has_gpu and all(cause.id in ("loader.stub", "wsl.no-gpu") for cause in errors(remaining)):
         if require_gpu:
             findings = [replace(each, severity="error") if each.id.endswith(".no-gpu") else each for each in findings]
@@ -70,7 +71,7 @@ def diagnose(snapshot: Snapshot, *, require_gpu: bool = False, unhide: bool = Fa
     target = _target(state, tuple(gpu for _, gpu in gpus))
     return Examination(
         snapshot=snapshot,
-        findings=tuple(sorted(findings, key=lambda each: _ORDER[each.severity])),
+        findings=tuple(sorted(findings, key=_rank)),
         cure=kept[-1].change if proven and not withheld else {},
         target=target,
         gpu_ids=tuple(word for word, _ in gpus),
@@ -97,7 +98,18 @@ def _key(finding: Finding) -> tuple[str, str]:
 
 
 def _distinct(findings: list[Finding]) -> list[Finding]:
-    return list({_key(finding): finding for finding in reversed(findings)}.values())[::-1]
+    """One of each id: a single stray driver may be met twice, by its libcuda and then by its JIT library."""
+    found: dict[str, Finding] = {}
+    for each in findings:
+        first = found.setdefault(each.id, each)
+        if first.summary != each.summary:
+            found[each.id] = replace(first, evidence=(*first.evidence, f"also: {each.summary}"))
+    return list(found.values())
+
+
+def _rank(finding: Finding) -> int:
+    """Errors first. Where there is no GPU, that is what the warnings come down to."""
+    return 0 if finding.severity == "error" else 1 if finding.id == "gpu.none" else 2 + (finding.severity == "info")
 
 
 def _at_most_warning(finding: Finding) -> Finding:
@@ -136,7 +148,9 @@ def _gpu(snapshot: Snapshot, device: Device) -> Gpu:
     name = device.name or (card.name if card else "")
     arch = device.arch or (card.arch if card else None) or hardware.arch_for_name(name) or "sm_0"
     if device.integrated or hardware.about(arch).integrated:
-        return Gpu(arch=arch, name=name, vram=device.vram or _ram(snapshot), vram_free=_free(snapshot), unified=True)
+        # CUDA does not count the page cache as free, though it gives way.
+        ram, free = device.vram or _ram(snapshot), snapshot.host.ram_free
+        return Gpu(arch=arch, name=name, vram=ram, vram_free=free, unified=True)
     whole = card if card and not card.mig else None
     # CUDA's figure is taken with a context open, as an engine will find it.
     free = device.vram_free if device.vram_free is not None else whole.vram_free if whole else None
@@ -155,10 +169,6 @@ def _present(snapshot: Snapshot) -> tuple[Gpu, ...]:
 
 def _ram(snapshot: Snapshot) -> int | None:
     return snapshot.host.ram_limit or snapshot.host.ram
-
-
-def _free(snapshot: Snapshot) -> int | None:
-    return snapshot.host.ram_free
 
 
 def _target(snapshot: Snapshot, gpus: tuple[Gpu, ...]) -> Target:

@@ -11,6 +11,12 @@ from doctor.snapshot import Library, Snapshot
 from engine.driver.records import Fault
 from feed.findings import Finding, Severity
 
+# How glibc, musl, macOS and Python on Windows say that there is no such library.
+_ABSENT = re.compile(
+    r"libcuda\.so\.1: cannot open shared object file: No such|Error loading shared library libcuda\.so\.1: No such"
+    r"|dlopen\(libcuda|Could not find module"
+)
+
 _WHERE_SET = {
     "LD_PRELOAD": "Take it out of LD_PRELOAD, wherever that is set.",
     "LD_LIBRARY_PATH": "Take {folder} out of LD_LIBRARY_PATH, wherever that is set.",
@@ -58,9 +64,7 @@ def unloadable(snapshot: Snapshot, fault: Fault) -> Finding | None:
             [*evidence, f"glibc: {'none' if snapshot.host.glibc == '0' else snapshot.host.glibc}"],
             "Use a newer distribution or container image, one that is based on glibc.",
         )
-    if not re.match(
-        r"libcuda\.so\.1: cannot open shared object file: No such|.*(not find|library libcuda)", fault.detail
-    ):
+    if not _ABSENT.match(fault.detail) or (present and snapshot.host.platform.startswith("windows")):
         if "wrong ELF class" in fault.detail and not present:
             return None
         return finding(

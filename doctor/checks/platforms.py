@@ -1,8 +1,10 @@
 """Causes particular to WSL and containers, and the machine that has no GPU at all."""
 
+import re
+
 from doctor.checks import advice, facts
 from doctor.checks.advice import finding
-from doctor.checks.statuses import Nvml
+from doctor.checks.statuses import Cuda, Nvml
 from doctor.search_path import WSL_LIB
 from doctor.snapshot import Snapshot
 from engine.driver.records import Fault
@@ -26,7 +28,7 @@ def wsl_without_device(snapshot: Snapshot, fault: Fault) -> Finding | None:
         # Docker Desktop's containers run on the WSL2 kernel, and see /dev/dxg only when they are given a GPU.
         severity: Severity = "error" if "NVIDIA_VISIBLE_DEVICES" in snapshot.env else "warning"
         fix = "Start it with `--gpus all`. Windows needs an NVIDIA driver; the container and WSL2 need none."
-        return finding("container.no-gpu", "This container was started without any GPU.", evidence, fix, (), severity)
+        return finding("container.no-gpu", "This container was started without a GPU.", evidence, fix, (), severity)
     if wsl.gpu_disabled:
         fix = "Remove `enabled=false` under [gpu] in /etc/wsl.conf, then run `wsl --shutdown` in Windows."
         return finding("wsl.no-gpu", "The GPU is switched off in /etc/wsl.conf.", evidence, fix)
@@ -39,7 +41,7 @@ def wsl_without_device(snapshot: Snapshot, fault: Fault) -> Finding | None:
 
 
 def wsl_without_driver(snapshot: Snapshot, fault: Fault) -> Finding | None:
-    if not snapshot.host.wsl or fault.fatal or (fault.stage != "load" and fault.status != 100):
+    if not snapshot.host.wsl or fault.fatal or (fault.stage != "load" and fault.status != Cuda.NO_DEVICE):
         return None
     evidence = [*facts.fault_lines(snapshot, fault), *facts.loader_lines(snapshot, "cuda"), *facts.nvml_lines(snapshot)]
     if fault.stage == "load":
@@ -51,41 +53,59 @@ def wsl_without_driver(snapshot: Snapshot, fault: Fault) -> Finding | None:
     return finding("wsl.no-gpu", summary, evidence, fix, severity="error" if facts.has_nvidia(snapshot) else "warning")
 
 
-def container_without_gpu(snapshot: Snapshot, fault: Fault) -> Finding | None:
-    if not snapshot.host.container or fault.fatal:
-        return None
-    asked = snapshot.env.get("NVIDIA_VISIBLE_DEVICES")
+def _in_container(snapshot: Snapshot, fault: Fault) -> list[str]:
     evidence = [f"inside a container ({snapshot.host.container})", *facts.fault_lines(snapshot, fault)]
     evidence += [f"{name}={value}" for name, value in snapshot.env.items() if name.startswith("NVIDIA_")]
+    return evidence + (["the host's NVIDIA driver is running"] if facts.module_loaded(snapshot) else [])
+
+
+def _given_a_gpu(snapshot: Snapshot) -> bool:
+    return any(re.fullmatch(r"/dev/(nvidia\d+|dxg)", node.path) for node in snapshot.kernel.nodes)
+
+
+def _was_meant_to_have_one(snapshot: Snapshot) -> bool:
+    """With a card that the host itself does not drive, the container is not the cause."""
+    asked = "NVIDIA_VISIBLE_DEVICES" in snapshot.env
+    return facts.module_loaded(snapshot) or (asked and not facts.nvidia_cards(snapshot))
+
+
+def container_without_libraries(snapshot: Snapshot, fault: Fault) -> Finding | None:
+    if not snapshot.host.container or fault.stage != "load" or fault.fatal:
+        return None
     if snapshot.nvml.cards:
-        if fault.stage != "load":
-            return None
         return finding(
             "container.no-gpu",
             "The container was given nvidia-smi's library, and not CUDA's.",
-            [*evidence, *facts.nvml_lines(snapshot)],
+            [*_in_container(snapshot, fault), *facts.nvml_lines(snapshot)],
             "Start it with NVIDIA_DRIVER_CAPABILITIES=compute,utility.",
         )
-    given = [node for node in snapshot.kernel.nodes if node.path[-1].isdigit() or node.path == "/dev/dxg"]
-    given = [node for node in given if not node.path.startswith("/dev/dri")]
-    if given and fault.stage != "load":
-        if Nvml.UNKNOWN not in facts.nvml_statuses(snapshot):
-            return None
-        return finding(
-            "container.no-gpu",
-            "The container has lost access to its GPU, as happens when systemd reloads on the host.",
-            [*evidence, *facts.nvml_lines(snapshot)],
-            "Restart the container. Passing the GPU through CDI, or Docker's cgroupfs driver, prevents it.",
-        )
-    # With a card that the host itself does not drive, the container is not the cause.
-    host_drives = facts.module_loaded(snapshot)
-    if not host_drives and (asked is None or any(facts.nvidia_cards(snapshot))):
+    if not _was_meant_to_have_one(snapshot):
         return None
-    if fault.stage != "load" and fault.status != 100:
+    summary = "This container was started without " + (
+        "the driver's libraries." if _given_a_gpu(snapshot) else "a GPU."
+    )
+    return finding("container.no-gpu", summary, _in_container(snapshot, fault), _START_WITH_GPUS)
+
+
+def container_cut_off(snapshot: Snapshot, fault: Fault) -> Finding | None:
+    unknown = snapshot.nvml.fault is not None and snapshot.nvml.fault.status == Nvml.UNKNOWN
+    if not (snapshot.host.container and unknown and _given_a_gpu(snapshot)) or fault.fatal:
         return None
-    lacks = "the driver's libraries" if given else "any GPU"
-    evidence += ["the host's NVIDIA driver is running"] if host_drives else []
-    return finding("container.no-gpu", f"This container was started without {lacks}.", evidence, _START_WITH_GPUS)
+    return finding(
+        "container.no-gpu",
+        "The container has lost access to its GPU, as happens when systemd reloads on the host.",
+        [*_in_container(snapshot, fault), *facts.nvml_lines(snapshot)],
+        "Restart the container. Passing the GPU through CDI, or Docker's cgroupfs driver, prevents it.",
+    )
+
+
+def container_without_device(snapshot: Snapshot, fault: Fault) -> Finding | None:
+    if not snapshot.host.container or fault.status != Cuda.NO_DEVICE or snapshot.nvml.cards:
+        return None
+    if _given_a_gpu(snapshot) or not _was_meant_to_have_one(snapshot):
+        return None
+    summary = "This container was given the driver's libraries, and no GPU."
+    return finding("container.no-gpu", summary, _in_container(snapshot, fault), _START_WITH_GPUS)
 
 
 def no_gpu(snapshot: Snapshot, required: bool) -> list[Finding]:
@@ -96,6 +116,10 @@ def no_gpu(snapshot: Snapshot, required: bool) -> list[Finding]:
         summary, fix = "No NVIDIA or AMD GPU was found.", "Engines run on the CPU here."
         evidence = ["no NVIDIA card is on the PCI bus"] if snapshot.kernel.pci is not None and not host.wsl else []
         evidence += facts.fault_lines(snapshot, fault) if fault else []
+        if radeons := [card.address for card in snapshot.kernel.pci or () if card.vendor == "amd"]:
+            summary = "No GPU that CUDA or ROCm can use was found."
+            evidence.append(f"the AMD GPU at {', '.join(radeons)} is not in the KFD topology")
+            fix += " ROCm needs the amdgpu module, and a card that its compute driver knows."
         if host.container:
             fix += " If this container's host has a GPU, start it with `--gpus all`."
     found = [finding("gpu.none", summary, evidence, fix, severity="error" if required else "info")]

@@ -96,7 +96,7 @@ def check(
 ) -> int:
     """Run a real kernel on each GPU; name the root cause of a fault, and prove its cure.
 
-    Nothing on the machine is changed. Exits with 1 if there is an error among the findings.
+    Fixes are printed, never run. Exits with 1 if there is an error among the findings.
     """
     examination = examine_source(saved, pid, service, timeout, require_gpu=bool(require), details=verbose or bool(save))
     from doctor.summary import library_rows, summary_rows, trial_rows, verdict

@@ -87,7 +87,9 @@ def _other_jits(snapshot: Snapshot) -> Iterator[Remedy]:
     current = facts.loaded(snapshot, "jit")
     if current is None and not any(device.fault_in("jit") for device in snapshot.cuda.devices):
         return
-    for jit in facts.own_jits(snapshot, facts.loaded(snapshot, "cuda"))[:_MOST_COPIES]:
+    # Where no file is known to be the driver's, only a trial can tell about one that has no version in its name.
+    unknown = [jit for jit in facts.libraries(snapshot, "jit") if not jit.version]
+    for jit in (facts.own_jits(snapshot, facts.loaded(snapshot, "cuda")) or unknown)[:_MOST_COPIES]:
         if current is None or jit.real != current.real:
             yield Remedy("prefer", "the driver's own JIT library first", prefer=(jit, *_beside(snapshot, jit, "nvvm")))
 

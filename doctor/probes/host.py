@@ -10,6 +10,7 @@ from feed.files import home
 
 _SYSTEMS = {"linux": "linux", "win32": "windows", "darwin": "macos"}
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
+_ENGINE_UNIT = r"(o?llama|ds4|strata|engine-doctor)[\w.-]*\.service"
 _WSL_MARKS = ("/run/WSL", "/etc/wsl.conf", "/etc/ld.so.conf.d/ld.wsl.conf", "/usr/lib/wsl/lib")
 
 
@@ -50,6 +51,7 @@ def _linux() -> Host:
         container=_container(),
         jetson=_jetson(),
         wsl=_wsl(kernel),
+        units=tuple(name for name in names("/etc/systemd/system") if re.fullmatch(_ENGINE_UNIT, name)),
     )
 
 

@@ -51,14 +51,13 @@ def probe_machine(
     subject: Subject,
     images: Sequence[run.Fatbin | None] = (),
     *,
-    patient: bool = True,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Snapshot:
-    """`meanwhile` is called while the children work. Unless `patient`, NVML gets only a few seconds."""
+    """`meanwhile` is called while the children work."""
     deadline = time.monotonic() + timeout
     with (
         run.CudaRun(env, timeout, images=images, launcher=launcher) as tests,
-        run.NvmlRun(env, timeout if patient else min(timeout, 5.0), launcher=launcher) as survey,
+        run.NvmlRun(env, timeout, launcher=launcher) as survey,
     ):
         # Imported only now, while the children are at work.
         from doctor.probes.host import platform_name, probe_host

@@ -59,7 +59,8 @@ def launcher_for(account: Account, cwd: str | None = None) -> Iterator[Launcher]
     import shutil
     import tempfile
 
-    with tempfile.TemporaryDirectory(prefix="engine-doctor-") as copy:
+    # Not under TMPDIR, which may be for root alone.
+    with tempfile.TemporaryDirectory(prefix="engine-doctor-", dir="/tmp") as copy:
         shutil.copytree(_DRIVER, os.path.join(copy, "engine", "driver"), ignore=shutil.ignore_patterns("__pycache__"))
         open(os.path.join(copy, "engine", "__init__.py"), "w").close()
         if (nvml := importlib.util.find_spec("pynvml")) and nvml.origin:

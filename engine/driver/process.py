@@ -1,6 +1,7 @@
 """Starts a driver child, and follows what it reports until it is done, dies or runs out of time."""
 
 import json
+import math
 import os
 import re
 import signal
@@ -39,8 +40,8 @@ class Child:
         self.output: deque[str] = deque(maxlen=6)
         self._stage = "start"
         self._call = self._tried = ""
-        self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
+        self._started = time.monotonic()
+        self._deadline = self._started + timeout
         self._over = False
         self._changed = threading.Condition()
         traced = {name: value for name, value in env.items() if name != "LD_DEBUG_OUTPUT"} | {"LD_DEBUG": "libs,files"}
@@ -66,15 +67,16 @@ class Child:
                     break
             return self.value(key)
 
-    def finish(self) -> None:
+    def finish(self, within: float = math.inf) -> None:
         """Returns at the child's last report. Its teardown, which is slow with a GPU context, goes on unwatched."""
+        self._deadline = min(self._deadline, time.monotonic() + within)
         if self.wait_for("done"):
             return
         try:
             ending = describe_exit(self._process.wait(max(self._deadline - time.monotonic(), _POLL)))
             self.faults.append(Fault(stage=self._stage, kind="crash", call=self._call, detail=ending))
         except subprocess.TimeoutExpired:
-            waited = f"no answer in {self._timeout:.1f} s"
+            waited = f"no answer in {self._deadline - self._started:.1f} s"
             self.faults.append(Fault(stage=self._stage, kind="hang", call=self._call, detail=waited))
             self._process.kill()
         self._reader.join(_POLL)

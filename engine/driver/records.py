@@ -1,8 +1,13 @@
 """What the driver children saw. These are part of the saved snapshot, so fields are only ever added."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+MOST_GPUS = 64
+
+Bytes = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+FEW = Meta(max_length=MOST_GPUS)
 
 
 class Fault(Struct, frozen=True, kw_only=True):
@@ -28,13 +33,13 @@ class Device(Struct, frozen=True, kw_only=True):
     arch: str | None = None
     uuid: str | None = None
     pci: str | None = None
-    vram: int | None = None
-    vram_free: int | None = None
+    vram: Bytes | None = None
+    vram_free: Bytes | None = None
     integrated: bool = False
     compute_mode: int | None = None
     passed: tuple[str, ...] = ()
     """Of `jit`, `native` and `image`."""
-    faults: tuple[Fault, ...] = ()
+    faults: Annotated[tuple[Fault, ...], FEW] = ()
 
     def fault_in(self, stage: str) -> Fault | None:
         return next((fault for fault in self.faults if fault.stage == stage), None)
@@ -53,7 +58,7 @@ class CudaProbe(Struct, frozen=True, kw_only=True):
     api_version: int | None = None
     """1000 x major + 10 x minor."""
     interface: str = ""
-    devices: tuple[Device, ...] = ()
+    devices: Annotated[tuple[Device, ...], FEW] = ()
     peers: tuple[PeerCopy, ...] = ()
     loaded: tuple[str, ...] = ()
     """The GPU libraries that the children loaded, in order, by the path that the loader opened."""
@@ -71,8 +76,8 @@ class Card(Struct, frozen=True, kw_only=True):
     arch: str | None = None
     uuid: str | None = None
     pci: str | None = None
-    vram: int | None = None
-    vram_free: int | None = None
+    vram: Bytes | None = None
+    vram_free: Bytes | None = None
     compute_mode: int | None = None
     mig: bool = False
 
@@ -80,7 +85,7 @@ class Card(Struct, frozen=True, kw_only=True):
 class NvmlProbe(Struct, frozen=True, kw_only=True):
     fault: Fault | None = None
     driver: str | None = None
-    cards: tuple[Card, ...] = ()
+    cards: Annotated[tuple[Card, ...], FEW] = ()
     loaded: tuple[str, ...] = ()
 
 

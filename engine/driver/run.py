@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
-import msgspec
 from msgspec.structs import replace
 
 from engine.driver.launcher import Launcher
 from engine.driver.process import Child, settle
-from engine.driver.records import Card, CudaProbe, Device, Fault, Loads, NvmlProbe, PeerCopy
+from engine.driver.records import MOST_GPUS, Card, CudaProbe, Device, Fault, Loads, NvmlProbe, PeerCopy
 
-MOST_GPUS = 64
+_NVML_GRACE = 5.0  # seconds
 
 # With these set, the driver ignores machine code, which only running some can show.
 FORCE_JIT = ("CUDA_FORCE_PTX_JIT", "CUDA_FORCE_JIT")
@@ -79,12 +78,13 @@ class NvmlRun(ExitStack):
         self._child = self.enter_context(Child("survey", env, timeout, launcher))
 
     def read(self) -> NvmlProbe:
+        """Call it once CUDA has answered. The GPUs are awake by then, so NVML gets only a little longer."""
         child = self._child
-        child.finish()
+        child.finish(_NVML_GRACE)
         return NvmlProbe(
             fault=child.faults[0] if child.faults else None,
             driver=child.value("driver") or None,
-            cards=msgspec.convert(child.values("card"), tuple[Card, ...]),
+            cards=tuple(Card(**card) for card in child.values("card")[:MOST_GPUS]),
             loaded=tuple(child.loaded),
         )
 

@@ -11,6 +11,7 @@ import ctypes
 import importlib
 import os
 import re
+import sys
 import threading
 from ctypes import c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
@@ -62,6 +63,8 @@ class Driver:
         self._library = open_library("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
         self._bindings: Any = None
         self._importing = threading.Thread(target=self._import_bindings, daemon=True)
+        # Or the import would hold up this thread for 5 ms after each of its calls.
+        sys.setswitchinterval(1e-4)
         self._importing.start()
 
     def _import_bindings(self) -> None:
