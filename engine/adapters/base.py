@@ -11,6 +11,7 @@ from engine.api import Endpoint
 from engine.models.model import Model
 from engine.models.plan import MemoryPlan
 from feed.catalog import Backend
+from feed.findings import Finding
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -37,6 +38,8 @@ class Command(Struct, frozen=True):
     arguments: list[str]
     env: dict[str, str]
     cwd: Path | None = None
+    program: Path | None = None
+    """What to start instead of the engine, where a separate server starts that."""
 
 
 class GpuUse(Struct, frozen=True):
@@ -53,6 +56,7 @@ class Adapter(ABC):
     checks_api_key: ClassVar[bool] = False
     loads_any_gguf: ClassVar[bool] = True
     """False for an engine written for one model, which cannot be proven on the tiny one."""
+    refusal_advice: ClassVar[str] = "Choose another --model, or another --engine."
 
     @abstractmethod
     def command(self, launch: Launch) -> Command: ...
@@ -63,6 +67,14 @@ class Adapter(ABC):
 
     def refusal(self, model: Model) -> str | None:
         """Why no build of this engine can load `model`."""
+        return None
+
+    def vet(self, usage: str, plan: MemoryPlan | None) -> None:
+        """Fail if a build's `--help` shows that it cannot serve, or not by `plan`. No model is fetched before this."""
+        return
+
+    def next_step(self, program: Path) -> Finding | None:
+        """What to do with an engine that was installed without a model, where `setup` cannot fetch one for it."""
         return None
 
     def plan_flags(self, plan: MemoryPlan) -> list[str]:
