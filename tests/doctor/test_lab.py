@@ -72,7 +72,7 @@ def test_machine(name, cli, tmp_path):
 
     live = cli("check", "--json", "--save", saved, *expect.arguments, prefix=staged.prefix, env=staged.env)
 
-    print(machine.about, live.out, live.err, sep="\n")
+    print(machine.about, *live.json["findings"], live.err, sep="\n")
     findings = live.json["findings"]
     assert_right_findings(findings, expect)
     assert_safe_advice(findings, machine)
