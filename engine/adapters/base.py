@@ -1,5 +1,6 @@
 """What the tool needs to know about an engine: how to start it, when it is ready, and whether it uses the GPU."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,6 +46,11 @@ class Command(Struct, frozen=True):
 class GpuUse(Struct, frozen=True):
     in_use: bool
     evidence: str
+
+
+def flags_in(usage: str) -> set[str]:
+    """The long options that a `--help` text names."""
+    return set(re.findall(r"(?<![\w-])--[a-z][\w-]*", usage))
 
 
 class Adapter(ABC):

@@ -1,15 +1,22 @@
-"""ds4's `ds4-server`, an engine for DeepSeek V4 alone. It places the weights itself."""
+"""ds4's `ds4-server`, an engine for a few large models. It computes on the GPU or on the CPU, never on both."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
-from engine.adapters.base import Adapter, Command, GpuUse, Launch
+from engine.adapters.base import Adapter, Command, GpuUse, Launch, flags_in
 from engine.models.model import Model
+from engine.models.plan import MemoryPlan
+from feed.failures import BadInput, Failure
 
-_ARCHITECTURE = "deepseek4"
 _REPOSITORY = "antirez/deepseek-v4-gguf"
-_BACKEND_FLAGS = {"cpu": ["--cpu"], "cuda": ["--cuda"], "metal": ["--metal"]}
+_ARCHITECTURES = ("deepseek4", "deepseek41", "glm-dsa", "glm5-next", "qwen4exp")
+"""Those of recent versions. The first versions know only `deepseek4`."""
+_BACKEND_FLAGS = {"cpu": "--cpu", "cuda": "--cuda", "hip": "--rocm", "metal": "--metal"}
+_SELECTORS = {"cuda": "CUDA_VISIBLE_DEVICES", "hip": "ROCR_VISIBLE_DEVICES"}
+_PLACING_FLAGS = {"--ssd-streaming", "--gpu-vram", "--gpu-devices"}
 _GPU_STARTED = re.compile(r"ds4: (?:cuda|metal|rocm) backend initialized.*", re.IGNORECASE)
+_BY_HAND = "Or choose the flags yourself: `doctor run -- ds4-server ...`."
 
 
 class Ds4(Adapter):
@@ -17,28 +24,78 @@ class Ds4(Adapter):
     programs = ("ds4-server",)
     ready_path = "/v1/models"
     loads_any_gguf = False
+    refusal_advice = "Use `--model deepseek-v4-flash`, a file from ds4's download_model.sh, or another --engine."
 
     def refusal(self, model: Model) -> str | None:
-        if model.shape.architecture != _ARCHITECTURE:
-            return f"ds4 loads only its own DeepSeek V4 files ({_ARCHITECTURE}), not {model.shape.architecture}"
-        if model.estimated and model.repo != _REPOSITORY:
-            return f"of the catalog's models, ds4 loads only those of {_REPOSITORY}"
+        if model.shape.architecture not in _ARCHITECTURES:
+            return f"ds4 has no code for the architecture {model.shape.architecture}"
+        if model.path is None and str(model.repo).lower() != _REPOSITORY:
+            # The architecture is not enough: it also wants its own tensor names and mix of quantisations.
+            return f"ds4 needs files that were made for it, and only those of {_REPOSITORY} are known to be"
         return None
 
+    def vet(self, usage: str, plan: MemoryPlan | None) -> None:
+        known = flags_in(usage)
+        if not {"--model", "--ctx", "--port"} <= known:
+            raise Failure(
+                "engine.failed",
+                "This ds4-server does not answer --help with its options.",
+                "Run it by hand to see why, and build it again.",
+                usage.strip().splitlines()[-6:],
+            )
+        if plan is None:
+            return
+        if plan.kind == "layers-on-cpu":
+            raise Failure(
+                "memory.vram",
+                f"ds4 keeps all but the experts on the GPU, and only {plan.gpu_layers} of {plan.layers} layers fit.",
+                f"Free some VRAM, ask for a shorter --context, or use llama.cpp. {_BY_HAND}",
+            )
+        if lacking := sorted(_PLACING_FLAGS.intersection(_placement(plan)) - known):
+            raise Failure(
+                "memory.vram",
+                f"The model does not fit on one GPU, and this build of ds4 has no {' or '.join(lacking)}.",
+                f"Build a newer ds4, or use llama.cpp. {_BY_HAND}",
+            )
+
+    def plan_flags(self, plan: MemoryPlan) -> list[str]:
+        return ["--ctx", str(plan.context), *_placement(plan)]
+
     def command(self, launch: Launch) -> Command:
-        arguments = ["--model", str(launch.model), "--ctx", str(launch.plan.context)]
-        arguments += ["--host", launch.endpoint.host, "--port", str(launch.endpoint.port)]
-        arguments += _BACKEND_FLAGS.get(launch.backend, [])
+        host, plan, env = launch.endpoint.host, launch.plan, dict(launch.env)
+        if not re.fullmatch(r"localhost|\d+(\.\d+){3}", host):
+            # It would say so itself, but only after it has loaded the model.
+            raise BadInput("input.usage", f"ds4 cannot listen on {host}.", "Give --host an IPv4 address.")
+        arguments = ["--model", str(launch.model), "--host", host, "--port", str(launch.endpoint.port)]
+        if (backend := _BACKEND_FLAGS.get(launch.backend, "")) in flags_in(launch.usage):
+            arguments.append(backend)
+        # It refuses streaming together with a VRAM budget, so the user's placement replaces the plan's.
+        if launch.backend == "cpu" or _PLACING_FLAGS.intersection(launch.flags):
+            arguments += ["--ctx", str(plan.context)]
+        else:
+            self.vet(launch.usage, plan)
+            arguments += self.plan_flags(plan)
+            if plan.kind != "split" and plan.tensor_split and (selector := _SELECTORS.get(launch.backend)):
+                # Unless it is told to split, it takes the first GPU that it sees.
+                env[selector] = env[selector].split(",")[plan.tensor_split.index(max(plan.tensor_split))]
         # Its Metal kernels are read from source files beside the program, relative to the working folder.
         cwd = launch.program.parent if launch.backend == "metal" else None
-        return Command([*arguments, *launch.flags], launch.env, cwd)
+        return Command([*arguments, *launch.flags], env, cwd)
 
     def gpu_use(self, launch: Launch, log: str) -> GpuUse:
         started = _GPU_STARTED.search(log)
-        return GpuUse(bool(started), started[0] if started else "its log reports no GPU back end")
+        return GpuUse(bool(started), started[0].strip() if started else "its log reports no GPU back end")
 
     def asks_for_cpu(self, flags: Sequence[str]) -> bool:
-        return "--cpu" in flags or "--backend cpu" in " ".join(flags)
+        return "--cpu" in flags or not {("--backend", "cpu"), ("--gpu-vram", "0")}.isdisjoint(itertools.pairwise(flags))
 
     def refuses_gpu(self, log: str) -> bool:
-        return "backend unavailable" in log
+        return "backend unavailable" in log or "this build has no graph backend support" in log
+
+
+def _placement(plan: MemoryPlan) -> list[str]:
+    if plan.kind == "split":
+        used = (str(index) for index, layers in enumerate(plan.tensor_split) if layers)
+        return ["--gpu-devices", ",".join(used), "--gpu-vram", "auto"]
+    # Its way with experts that do not fit: it caches some in VRAM, and reads the others from the file as needed.
+    return ["--ssd-streaming"] if plan.cpu_expert_layers else []

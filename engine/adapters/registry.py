@@ -6,10 +6,11 @@ from engine.adapters.base import Adapter
 from engine.adapters.ds4 import Ds4
 from engine.adapters.llama_cpp import LlamaCpp
 from engine.adapters.ollama import Ollama
+from engine.adapters.strata import Strata
 from feed.catalog import Package
 from feed.failures import Failure
 
-ADAPTERS: tuple[Adapter, ...] = (LlamaCpp(), Ollama(), Ds4())
+ADAPTERS: tuple[Adapter, ...] = (LlamaCpp(), Ollama(), Ds4(), Strata())
 
 
 def adapter_named(engine: str) -> Adapter:

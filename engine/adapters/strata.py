@@ -1,0 +1,112 @@
+"""Strata's engine. It has no HTTP server and loads no bare GGUF: Strata's own tools pack a model and serve it."""
+
+import shlex
+import sys
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from engine.adapters import strata_install
+from engine.adapters.base import Adapter, Command, GpuUse, Launch, flags_in
+from engine.api import ApiError
+from engine.models.model import Model
+from engine.models.plan import MemoryPlan
+from feed.failures import Failure
+from feed.files import to_json, write_atomically
+from feed.findings import Finding, Fix
+
+_MAIN, _DEEPSEEK = "strata", "strata-dsv41"
+_LAUNCH = "doctor run -- strata launch"
+
+
+class Strata(Adapter):
+    name = "strata"
+    programs = (_MAIN, _DEEPSEEK)
+    ready_path = "/health"
+    checks_api_key = True
+    loads_any_gguf = False
+    refusal_advice = (
+        "Run `setup` with --engine-only and no --model: it installs and proves the package, and prints how to go on "
+        f"with Strata's own `{_LAUNCH}`, which fetches and packs a model. Or choose another --engine."
+    )
+
+    def refusal(self, model: Model) -> str | None:
+        if model.path is None:
+            return "Strata runs only models that its own setup has fetched and packed"
+        if model.shape.architecture == "deepseek41":
+            return "DeepSeek on Strata is started only by Strata's own launcher"
+        if (config := strata_install.run_config(Path(model.path))) is None:
+            folders = ", ".join(map(str, strata_install.install_folders()))
+            return f"no run config in {folders} names that file (STRATA_INSTALL_DIR says where they are)"
+        if strata_install.terminal(config) is None:
+            return "an engine package holds no server, and the `strata` command that does is not on the PATH"
+        return None
+
+    def vet(self, usage: str, plan: MemoryPlan | None) -> None:
+        if "--pack" not in flags_in(usage):
+            raise Failure(
+                "package.invalid",
+                "This package's `strata` does not answer --help as Strata's engine does.",
+                "Give the engine: the archive or folder that holds engine-component.json, or a build of it. "
+                "Strata's Terminal is also called `strata`, but holds no engine.",
+                usage.strip().splitlines()[:6],
+            )
+
+    def next_step(self, program: Path) -> Finding:
+        texts, commands = [], []
+        if program.stem == _MAIN:
+            texts.append(
+                "Let Strata's Terminal fetch and pack a model, and stop its server. `doctor serve` then runs that "
+                "model on this engine."
+            )
+            commands += [_LAUNCH, "strata launch --stop", "doctor serve --model FILE.gguf"]
+        if (deepseek := program.with_stem(_DEEPSEEK)).is_file():
+            texts.append("For DeepSeek, point Strata's Terminal at this build, and choose DeepSeek there.")
+            commands.append(_with_variable("STRATA_DSV41_EXE", str(deepseek), _LAUNCH))
+        summary = "The engine has no model yet, and only Strata's own tools can make one for it."
+        return Finding("install.missing", "info", summary, fix=Fix(" ".join(texts), tuple(commands)))
+
+    def command(self, launch: Launch) -> Command:
+        config = strata_install.run_config(launch.model)
+        terminal = config and strata_install.terminal(config)
+        if launch.program.stem != _MAIN or not config or not terminal:
+            summary = f"Strata has not set up {launch.model.name} for {launch.program.name}."
+            raise Failure("model.unsupported", summary, self.refusal_advice)
+        endpoint = launch.endpoint
+        # The rest stays as Strata tuned it: context, cards and expert cache.
+        config |= {
+            "exe": str(launch.program),
+            "lib_dirs": [str(launch.program.parent), *(config.get("lib_dirs") or ())],
+            "model_name": launch.model_name,
+            "log": str(launch.data / f"engine-{endpoint.port}.log"),
+            "lazy_load": False,
+        }
+        config.pop("api_key", None)
+        # A run config may hold the tokens of the user's tools.
+        launch.data.mkdir(mode=0o700, parents=True, exist_ok=True)
+        copy = launch.data / f"run-{endpoint.port}.json"
+        write_atomically(copy, to_json(config))
+
+        env = {name: value for name, value in launch.env.items() if name != "STRATA_API_KEY"}
+        if endpoint.api_key:
+            env["STRATA_API_KEY"] = endpoint.api_key
+        arguments = ["serve", "--config", str(copy), "--host", endpoint.host, "--port", str(endpoint.port)]
+        return Command([*terminal[1:], *arguments, *launch.flags], env, program=Path(terminal[0]))
+
+    def load(self, launch: Launch) -> None:
+        """The server is not part of the package, so its version is anybody's guess, and it is held to the key."""
+        if launch.endpoint.api_key and replace(launch.endpoint, api_key=None).answers("/v1/models"):
+            raise ApiError("/v1/models answered without the API key")
+
+    def gpu_use(self, launch: Launch, log: str) -> GpuUse:
+        # The server passes on what the engine said of itself when it had loaded the model.
+        engine = launch.endpoint.call("/metrics")["engine"]
+        experts, context = engine["expert_slots"], engine["max_context"]
+        return GpuUse(experts > 0, f"{experts} experts in GPU memory, and the context of its run config, {context}")
+
+
+def _with_variable(name: str, value: str, command: str) -> str:
+    if sys.platform == "win32":
+        quoted = value.replace("'", "''")
+        return f"$env:{name} = '{quoted}'; {command}"
+    return f"{name}={shlex.quote(value)} {command}"
