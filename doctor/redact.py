@@ -31,7 +31,7 @@ _VOCABULARY = re.compile(
 _HOME = re.compile(r"""(/(?:home\d*|media|per-user)/)[^/\s:;,'")]+""")
 # On Windows and macOS a user's folder may have spaces in its name.
 _PROFILE = re.compile(r"([/\\]Users[/\\]+)(?:[^/\\:;,\"\n]+(?=[/\\])|[^/\\\s:;,\"]+)", re.I)
-_GPU_ID = re.compile(r"\b(GPU|MIG)-[0-9a-f][0-9a-f-]*(?![g-z])", re.I)
+_GPU_ID = re.compile(r"\b(GPU|MIG)-[0-9a-f][0-9a-f-]*+(?![g-z])", re.I)
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.I)
 _SECRET_NAME = r"[\w-]*(?:token(?!s|iz)|secret|passw|credential|api[_-]?key|access[_-]?key|private[_-]?key)[\w-]*"
 _SECRET = re.compile(
