@@ -1,0 +1,72 @@
+"""The two lists that the user chooses from: families, and a family's models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from doctor.tui.parts import findings, labelled, text
+from doctor.tui.status import Status
+from engine.models.choose import Choice
+from engine.models.families import FAMILIES, Family
+from engine.models.placement import Kind
+from feed.findings import errors
+from feed.text import size
+
+_FITS: dict[Kind, tuple[str, str]] = {
+    "gpu": ("✓ all on the GPU", "good"),
+    "split": ("✓ across GPUs", "good"),
+    "experts-on-cpu": ("~ experts on CPU", "warn"),
+    "layers-on-cpu": ("~ partly on CPU", "warn"),
+    "cpu": ("✓ on the CPU", "good"),
+    "does-not-fit": ("✗ does not fit", "bad"),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: tuple[Text, ...]
+    detail: RenderableType
+    allowed: bool = True
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: str
+    rows: Sequence[Row]
+
+
+def listing(status: Status) -> Listing | None:
+    if status.prompt and status.prompt.kind == "family":
+        return Listing("Choose a family", [_family(family) for family in FAMILIES.values()])
+    if status.choices:
+        return Listing("Choose a model" if status.chosen is None else "Models", list(map(_model, status.choices)))
+    return None
+
+
+def _family(family: Family) -> Row:
+    sizes = [model.size for model in family.models]
+    span = size(sizes[0]) if len(sizes) == 1 else f"{size(min(sizes))} to {size(max(sizes))}"
+    detail = labelled([("Family", text((family.title, "loud"))), ("Models", str(len(sizes))), ("Download", span)])
+    return Row((text((family.name, "loud")), text(family.title)), detail)
+
+
+def _model(choice: Choice) -> Row:
+    model, plan = choice.model, choice.plan
+    obstacles = errors(plan.findings)
+    fit = ("✗ no disk space", "bad") if obstacles and plan.kind != "does-not-fit" else _FITS[plan.kind]
+    style = "muted" if obstacles else ""
+    cells = (
+        text((model.title, style)),
+        text((f"{size(model.size):>7}", style)),
+        text(fit),
+        text(("★ recommended" if choice.recommended and not obstacles else "", "accent")),
+    )
+    if obstacles:
+        return Row(cells, findings(obstacles[:1], brief=True), allowed=False)
+    rows: list[tuple[str, str | Text]] = [("Runs", text((plan.summary, "loud")))]
+    needs = f"weights {size(plan.weights)}, KV cache {size(plan.kv_cache)} for {plan.context:,} tokens"
+    rows += [("Needs", needs), ("Flag", text((f"--model {model.id}", "muted")))]
+    cautions = (text((f"! {finding.summary}", "warn")) for finding in plan.findings)
+    return Row(cells, Group(labelled(rows), *cautions))

@@ -1,0 +1,88 @@
+"""The process around the screen: signals, a terminal that closes, and what is printed when the screen is gone."""
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+
+from doctor.cli import as_failure, output
+from doctor.cli.flow_view import PlainView
+from doctor.tui.pages import next_step
+from doctor.tui.runner import Runner
+from doctor.tui.status import Status
+from feed.failures import Cancelled, Failure
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+_WATCH_SECONDS = 0.2
+
+
+def run(runner: Runner, screen: Callable[[], object]) -> int:
+    """Show the screen, and give the exit code. However the screen ends, the flow has ended by the return."""
+
+    def cancel(*_: object) -> None:
+        runner.stopping = True
+
+    closed = threading.Event()
+    before = {number: signal.signal(number, cancel) for number in _SIGNALS}
+    threading.Thread(target=_watch_terminal, args=(runner, closed), daemon=True).start()
+    try:
+        screen()
+    finally:
+        unwound = runner.stop()
+        closed.set()
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if not _has_terminal():
+        os._exit(_exit_code(runner.status))
+    code = farewell(runner.status)
+    if not unwound:
+        # The interpreter would wait for the threads of a stalled request. The store survives being killed.
+        os._exit(code)
+    return code
+
+
+def farewell(status: Status) -> int:
+    """Print what is worth keeping from the screen, and end as the plain view does."""
+    record, failure = status.record, _failure(status)
+    for passed in record.passed:
+        output.say(f"ok  {passed.text}", colour="green")
+    warnings = record.findings(failure)[len(failure.findings) if failure else 0 :]
+    output.print_findings(warnings, err=True)
+    if failure is None:
+        output.say(next_step(status), bold=True)
+    elif record.serving and failure.finding.id == "tool.cancelled":
+        served = record.serving
+        output.print_table([("URL", served.url), ("Try", served.example), ("Log", served.log)], indent="    ")
+
+    def outcome() -> None:
+        if failure:
+            raise failure
+
+    view = PlainView(as_json=False)
+    view.record = record
+    return view.run(outcome)
+
+
+def _failure(status: Status) -> Failure | None:
+    return status.failure if status.ended else as_failure(Cancelled())
+
+
+def _exit_code(status: Status) -> int:
+    """For an end that nobody is there to read."""
+    sys.stdout = sys.stderr = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
+    return farewell(status)
+
+
+def _has_terminal() -> bool:
+    """A terminal that was closed no longer answers as one, whether or not a SIGHUP came."""
+    return os.isatty(0)
+
+
+def _watch_terminal(runner: Runner, closed: threading.Event) -> None:
+    """Textual blocks for good once its output fails, so this thread must end the process."""
+    while _has_terminal():
+        if closed.wait(_WATCH_SECONDS):
+            return
+    runner.stop()
+    os._exit(_exit_code(runner.status))

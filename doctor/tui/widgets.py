@@ -1,0 +1,78 @@
+"""The widgets. They hold no state of the flow, and take no keys: the app tells them what to show."""
+
+from typing import ClassVar
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+from rich.theme import Theme
+from textual.widget import Widget
+from textual.widgets import Static
+
+from doctor.tui.lists import Listing, Row
+from doctor.tui.parts import STYLES, text
+
+_GAP = 2
+
+
+class Palette(Widget):
+    """Never shown. It takes the named styles of `parts` from the style sheet."""
+
+    COMPONENT_CLASSES: ClassVar[set[str]] = set(STYLES)
+
+    def theme(self) -> Theme:
+        return Theme({name: self.get_component_rich_style(name, partial=True) for name in STYLES})
+
+
+class Card(Static):
+    def __init__(self, id: str, title: str = "", classes: str = "") -> None:
+        super().__init__(id=id, markup=False, classes=classes)
+        self.border_title = title
+        self.display = False
+
+    def show(self, content: RenderableType | None) -> None:
+        self.display = content is not None
+        if content is not None:
+            self.update(Group(content))
+
+
+class Picker(Widget):
+    """A list whose cursor also rests on rows that cannot be chosen, so that they can say why."""
+
+    def __init__(self) -> None:
+        super().__init__(id="picker")
+        self.listing = Listing("", ())
+        self.cursor = 0
+        self.display = False
+
+    @property
+    def row(self) -> Row:
+        return self.listing.rows[self.cursor]
+
+    def show(self, listing: Listing | None) -> None:
+        self.display = listing is not None
+        if listing:
+            self.listing, self.border_title = listing, listing.title
+            self.move(0)
+
+    def move(self, rows: int) -> None:
+        count = len(self.listing.rows)
+        self.cursor = max(0, min(self.cursor + rows, count - 1))
+        self.border_subtitle = f"{self.cursor + 1} of {count}"
+        self.styles.max_height = count + self.styles.gutter.height
+        self.refresh()
+
+    def render(self) -> RenderableType:
+        rows, (width, height) = self.listing.rows, self.content_size
+        widths = [max(cell.cell_len for cell in column) for column in zip(*(row.cells for row in rows), strict=True)]
+        top = max(0, min(self.cursor - height // 2, len(rows) - height))
+        lines = []
+        for index, row in enumerate(rows[top : top + height], top):
+            hidden = "↑" if index == top > 0 else "↓" if index == top + height - 1 < len(rows) - 1 else " "
+            line = text(("❯", "accent") if index == self.cursor else (hidden, "muted"), " ")  # noqa: RUF001
+            for cell, room in zip(row.cells, widths, strict=True):
+                line += cell + Text(" " * (room - cell.cell_len + _GAP))
+            line.truncate(width, overflow="crop", pad=True)
+            if index == self.cursor:
+                line.stylize_before("cursor")
+            lines.append(line)
+        return Group(*lines)
