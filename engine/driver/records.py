@@ -87,10 +87,3 @@ class NvmlProbe(Struct, frozen=True, kw_only=True):
     driver: str | None = None
     cards: Annotated[tuple[Card, ...], FEW] = ()
     loaded: tuple[str, ...] = ()
-
-
-class Loads(Struct, frozen=True, kw_only=True):
-    """How a batch of fatbins loaded. After a crash or a hang, the rest of the batch was not tried."""
-
-    loaded: int
-    faults: tuple[Fault, ...] = ()

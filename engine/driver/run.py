@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from engine.driver.launcher import Launcher
 from engine.driver.process import Child, settle
-from engine.driver.records import MOST_GPUS, Card, CudaProbe, Device, Fault, Loads, NvmlProbe, PeerCopy
+from engine.driver.records import MOST_GPUS, Card, CudaProbe, Device, Fault, NvmlProbe, PeerCopy
 
 _NVML_GRACE = 5.0  # seconds
 
@@ -135,14 +135,6 @@ def with_peer_copies(
     return replace(probe, peers=tuple(copies))
 
 
-def load_images(env: Mapping[str, str], images: Sequence[Fatbin], *, gpu: int = 0, timeout: float) -> Loads:
-    """Load fatbins in one child with the JIT cache on, so that their PTX is compiled into `env`'s CUDA_CACHE_PATH."""
-    cached = {name: value for name, value in env.items() if name != "CUDA_CACHE_DISABLE"}
-    with Child("load", cached, timeout, gpu=gpu, images=[_span(image) for image in images]) as child:
-        child.finish()
-    return Loads(loaded=len(child.values("passed")), faults=tuple(child.faults))
-
-
 def _test(
     env: Mapping[str, str],
     timeout: float,
@@ -154,10 +146,11 @@ def _test(
     image = images[gpu] if gpu < len(images) else None
     # A warm cache would answer for a broken JIT library. This also keeps the probe out of ~/.nv.
     uncached = {**env, "CUDA_CACHE_DISABLE": "1"}
-    return Child("test", uncached, timeout, launcher, gpu=gpu, forms=forms, image=image and _span(image))
+    return Child("test", uncached, timeout, launcher, gpu=gpu, forms=forms, image=image and span(image))
 
 
-def _span(image: Fatbin) -> tuple[str, int, int]:
+def span(image: Fatbin) -> tuple[str, int, int]:
+    """An image as a child's job names it."""
     return str(image.path), image.offset, image.size
 
 

@@ -9,8 +9,8 @@ import time
 import psutil
 import pytest
 
-from engine.driver.process import settle
-from engine.driver.run import CudaRun, NvmlRun, load_images, with_machine_code
+from engine.driver.process import Child, settle
+from engine.driver.run import CudaRun, NvmlRun, span, with_machine_code
 from feed.binaries.images import Image
 from feed.binaries.measure import measure
 from tests.support.binaries import fatbin
@@ -112,5 +112,6 @@ def test_images_load_one_after_another_past_one_that_does_not_fit(tmp_path):
     parts = [fatbin(["compute_80"]), fatbin(["sm_120"]), fatbin(["sm_89"])]
     (tmp_path / "library").write_bytes(b"".join(parts))
     images = [Image(str(tmp_path / "library"), len(b"".join(parts[:n])), len(part)) for n, part in enumerate(parts)]
-    loads = load_images(os.environ | stand_in_driver(tmp_path), images, timeout=60)
-    assert (loads.loaded, [fault.status for fault in loads.faults]) == (2, [209])
+    with Child("load", os.environ | stand_in_driver(tmp_path), 60, gpu=0, images=list(map(span, images))) as child:
+        child.finish()
+    assert (len(child.values("passed")), [fault.status for fault in child.faults]) == (2, [209])
