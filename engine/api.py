@@ -1,7 +1,9 @@
 """A client for the engine's own HTTP endpoint, and the choice of where that endpoint listens."""
 
+import errno
 import ipaddress
 import json
+import os
 import socket
 import sys
 from collections.abc import Iterator
@@ -33,7 +35,11 @@ class Endpoint(Struct, frozen=True):
     @property
     def url(self) -> str:
         """Where a client on this machine reaches it."""
-        return "http://" + _join({"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host), self.port)
+        return "http://" + _join(self._reached_at, self.port)
+
+    @property
+    def _reached_at(self) -> str:
+        return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.host, self.host)
 
     @property
     def is_loopback(self) -> bool:
@@ -42,11 +48,18 @@ class Endpoint(Struct, frozen=True):
     def require_free(self) -> None:
         family, _, _, _, place = self._places()[0]
         try:
-            # Reusing an address means "despite closed connections" on POSIX, but "despite a listener" on Windows.
-            with socket.socket(family) as listener:
-                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, sys.platform != "win32")
-                listener.bind(place)
-                listener.listen()
+            with socket.socket(family) as trial:
+                # The closed connections of a server that has just stopped hold its port for a minute, against all but
+                # a socket with the same options. On Windows they hold nothing, and the options mean something else.
+                if sys.platform != "win32":
+                    trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+                trial.bind(place)
+            # Those options also share a port with a running llama-server, which only a connection shows.
+            with socket.socket(family) as caller:
+                caller.settimeout(0.2)
+                if caller.connect_ex((self._reached_at, self.port)) == 0:
+                    raise OSError(errno.EADDRINUSE, os.strerror(errno.EADDRINUSE))
         except OSError as error:
             raise Failure(
                 "network.port",

@@ -88,9 +88,9 @@ class Running:
             time.sleep(0.02)
         return result
 
-    def report(self):
+    def report(self, seconds=240):
         """With --json, a server prints its one object once it is serving."""
-        return self.wait_for(lambda result: result.out.endswith("\n}\n")).json
+        return self.wait_for(lambda result: result.out.endswith("\n}\n"), seconds).json
 
     def stop(self, signal):
         self.process.send_signal(signal)

@@ -1,0 +1,45 @@
+"""The whole job with no configuration: the bundled feed, a real CPU engine and the real SmolLM2."""
+
+import signal
+
+import openai
+import pytest
+
+from engine.api import spare_port
+from tests.support.engines import preload
+from tests.support.lab import stand_in_driver
+from tests.support.serving import leftovers
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
+
+
+def capital_of_france(report):
+    client = openai.OpenAI(base_url=report["endpoint"]["url"], api_key="unused")
+    assert [model.id.removesuffix(":latest") for model in client.models.list()] == [report["endpoint"]["model"]]
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    reply = client.chat.completions.create(
+        model=report["endpoint"]["model"], messages=messages, temperature=0, max_tokens=12
+    )
+    return reply.choices[0].message.content
+
+
+@pytest.mark.parametrize(("engine", "choice"), [("llama.cpp", []), ("ollama", ["--engine", "ollama"])])
+def test_setup_serves_smollm_and_serve_does_so_again_offline(cli, tmp_path, doctor_home, engine, choice):
+    preload(engine, doctor_home)
+    # A driver with no card keeps this test on the CPU on a developer's GPU machine too.
+    no_gpu = stand_in_driver(tmp_path, [])
+    with cli.started(
+        "setup", "--family", "smollm", "--yes", *choice, "--port", spare_port(), "--json", env=no_gpu
+    ) as setup:
+        report = setup.report(seconds=800)
+        assert (report["selected"]["engine"], report["selected"]["trust"]) == (engine, "signed")
+        assert "Paris" in report["answer"]["text"]
+        assert "Paris" in capital_of_france(report)
+        assert setup.stop(signal.SIGINT).code == 0
+    assert leftovers(doctor_home) == []
+
+    closed = f"http://127.0.0.1:{spare_port()}"
+    with cli.started("serve", "--json", env=no_gpu | {"HTTPS_PROXY": closed, "HF_HUB_OFFLINE": "1"}) as serve:
+        assert "Paris" in capital_of_france(serve.report())
+        assert serve.stop(signal.SIGTERM).code == 0
+    assert leftovers(doctor_home) == []
