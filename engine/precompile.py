@@ -10,10 +10,11 @@ from collections.abc import Iterator, Mapping
 import psutil
 
 from engine.driver.process import Child, settle
+from engine.driver.run import span
 from engine.process import TICK_SECONDS
 from engine.runtime import Runtime
 from feed.arch import Fit
-from feed.binaries.images import Image, images
+from feed.binaries.images import images
 from feed.files import write_atomically
 from feed.progress import Progress
 from feed.target import Target
@@ -104,10 +105,6 @@ class Precompiler:
             if not self._jobs:
                 return None
             gpu, image = self._jobs.popleft()
-            child = Child("load", self._env, _IMAGE_SECONDS, gpu=gpu, images=[_span(image)])
+            child = Child("load", self._env, _IMAGE_SECONDS, gpu=gpu, images=[span(image)])
             self._children.add(child)
             return child
-
-
-def _span(image: Image) -> tuple[str, int, int]:
-    return image.path, image.offset, image.size

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from engine.api import LOOPBACK, Endpoint, spare_port
 from engine.models import tiny
 from engine.models.local import local_model
-from engine.models.plan import plan
+from engine.models.plan import MemoryPlan, plan
 from engine.runtime import Runtime
 from feed.failures import Failure
 from feed.progress import Progress
@@ -20,9 +20,10 @@ _CPU_SECONDS = 180
 _CONTEXT = 512
 
 
-def prove(runtime: Runtime, logs: Path, progress: Progress, *, on_gpu: bool) -> str:
+def prove(runtime: Runtime, logs: Path, progress: Progress, *, on_gpu: bool, memory: MemoryPlan | None = None) -> str:
     """Say what was proven, or fail."""
     usage = runtime.usage(logs / "proof-usage.log", progress)
+    runtime.adapter.vet(usage, memory)
     if not runtime.adapter.loads_any_gguf:
         return f"{runtime.label} starts. It loads only its own models, so its use of the GPU is checked when it serves"
 

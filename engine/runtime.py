@@ -84,7 +84,8 @@ class Runtime:
         """The engine with its model loaded. A large model can take any time, so by default there is no limit."""
         launch.endpoint.require_free()
         command = self.adapter.command(launch)
-        with started([str(self.program), *command.arguments], command.env, log_path, command.cwd) as process:
+        argv = [str(command.program or self.program), *command.arguments]
+        with started(argv, command.env, log_path, command.cwd) as process:
             server = Server(self, launch, process, _until(process, seconds, progress))
             server.start()
             yield server

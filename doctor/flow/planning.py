@@ -98,7 +98,8 @@ def unsupported(offer: Offer, model: Model) -> str | None:
 def _obstacle(candidate: Candidate, model: Model, machine: Machine, context: int | None) -> Finding | None:
     if reason := unsupported(candidate.offer, model):
         summary = f"{candidate.offer.package.label} cannot load {model.title}: {reason}."
-        return Finding("model.unsupported", "error", summary, fix=Fix("Choose another --model, or another --engine."))
+        advice = adapter_named(candidate.offer.package.engine).refusal_advice
+        return Finding("model.unsupported", "error", summary, fix=Fix(advice))
     return next(iter(errors(memory_for(candidate, model, machine, context).findings)), None)
 
 

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from doctor.examine import smoke_test
 from doctor.flow.events import Advanced, Passed, Skipped, Started, Step, Trying, View, note, progress
 from doctor.flow.machine import Machine
-from doctor.flow.planning import unsupported
+from doctor.flow.planning import memory_for, unsupported
 from engine import precompile
 from engine.models.model import Model
+from engine.models.plan import MemoryPlan
 from engine.process import EngineStopped
 from engine.prove import prove
 from engine.runtime import Runtime
@@ -97,12 +98,14 @@ def smoke(runtime: Runtime, candidate: Candidate, view: View) -> None:
     view.show(Passed("smoke", f"A kernel gave right answers on {gpus}{loaded}"))
 
 
-def prove_engine(runtime: Runtime, candidate: Candidate, view: View) -> None:
+def prove_engine(runtime: Runtime, candidate: Candidate, view: View, memory: MemoryPlan | None = None) -> None:
     """Step 5."""
     slow = " (the driver compiles its PTX, which can take minutes)" if candidate.verdict == "jit" else ""
     view.show(Started("prove", f"Proving the engine on a tiny model{slow}"))
     with explaining(runtime):
-        proof = prove(runtime, home() / "logs", progress(view, "prove"), on_gpu=candidate.verdict != "cpu")
+        proof = prove(
+            runtime, home() / "logs", progress(view, "prove"), on_gpu=candidate.verdict != "cpu", memory=memory
+        )
     view.show(Passed("prove", proof))
 
 
@@ -166,9 +169,13 @@ def _install_and_prove(candidate: Candidate, machine: Machine, model: Model | No
         if not candidate.offer.measured:
             install, candidate = _measured(install, machine, model)
         runtime = machine.runtime(install, candidate)
+        # The plan went by the package's name. Its files may call for another adapter.
+        if model and (reason := runtime.adapter.refusal(model)):
+            summary = f"{package.label} cannot load {model.title}: {reason}."
+            raise Failure("model.unsupported", summary, runtime.adapter.refusal_advice)
         precompile.forget_stale(runtime, machine.signature(candidate))
         smoke(runtime, candidate, view)
-        prove_engine(runtime, candidate, view)
+        prove_engine(runtime, candidate, view, model and memory_for(candidate, model, machine, None))
         return Proven(machine.runtime(store.commit(install), candidate), candidate)
 
 

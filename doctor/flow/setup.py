@@ -50,6 +50,8 @@ def run_setup(request: Request, view: View) -> None:
                     state = replace(state, model=_fetch(plan.model, request, before, view), family=plan.family)
             # Written before the server starts, so that whoever can reach it can also start it again.
             write_state(home(), state)
+            if not plan.model and (step := proven.runtime.adapter.next_step(proven.runtime.program)):
+                note(view, step)
             if serves and state.model:
                 try:
                     started = serving.running(proven, machine, state.model, endpoint, request.flags, view)

@@ -9,7 +9,14 @@ from pathlib import Path
 
 from feed.failures import BadInput
 
-SERVERS = {"llama-server": "llama.cpp", "ollama": "ollama", "ds4-server": "ds4", "ds4": "ds4", "strata": "strata"}
+SERVERS = {
+    "llama-server": "llama.cpp",
+    "ollama": "ollama",
+    "ds4-server": "ds4",
+    "ds4": "ds4",
+    "strata": "strata",
+    "strata-dsv41": "strata",
+}
 MAX_ENTRIES = 500_000
 MAX_DATA_FILE = 500_000_000
 """A larger file that is neither a program nor a library is taken for a model."""
