@@ -72,8 +72,8 @@ def test_machine(name, cli, tmp_path):
 
     live = cli("check", "--json", "--save", saved, *expect.arguments, prefix=staged.prefix, env=staged.env)
 
-    print(machine.about, *live.json["findings"], live.err, sep="\n")
     findings = live.json["findings"]
+    print(machine.about, *map(all_words, findings), live.err, sep="\n")
     assert_right_findings(findings, expect)
     assert_safe_advice(findings, machine)
     assert live.code == (1 if live.errors else 0)
@@ -84,11 +84,10 @@ def test_machine(name, cli, tmp_path):
     assert_anonymous((staged.files / saved).read_text(), machine)
     required = ["--require", "gpu"] if "--require" in expect.arguments else []
     elsewhere = cli("check", "--from", staged.files / saved, *required)
-    print(elsewhere.out)
     assert elsewhere.code == live.code
     assert re.findall(r"(error|warning|info) \[(\S+)\]", elsewhere.out) == [(f["severity"], f["id"]) for f in findings]
     for pattern in expect.shows:
-        assert re.search(pattern, elsewhere.out), f"does not show {pattern}"
+        assert re.search(pattern, elsewhere.out), f"does not show {pattern}: {elsewhere.out}"
     if expect.quiet:
         assert len(elsewhere.out.splitlines()) <= 24
 
