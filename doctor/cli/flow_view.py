@@ -1,5 +1,6 @@
 """The flow as a plain log, and as JSON. It never waits for input."""
 
+import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -32,6 +33,8 @@ class PlainView:
 
     def run(self, flow: Callable[[], dict[str, object] | None]) -> int:
         """Run a flow to its end, and give the exit code. What the flow returns is added to the JSON."""
+        # A script that starts this in the background hands down an ignored SIGINT, and may still stop it with one.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             more = flow()
         except (Exception, KeyboardInterrupt, Cancelled) as error:

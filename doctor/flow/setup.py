@@ -30,6 +30,7 @@ def run_setup(request: Request, view: View) -> None:
     with contextlib.ExitStack() as server_lifetime:
         with contextlib.nullcontext() if request.dry_run else store.lock():
             before = _read_or_set_aside(request, view)
+            request = _as_before(request, before, store)
             endpoint = serving.endpoint_for(request.listening, before.port, request.flags)
             if serves:
                 endpoint = serving.free_endpoint(endpoint, request.listening, view)
@@ -79,6 +80,18 @@ def _read_or_set_aside(request: Request, view: View) -> State:
             state_path(home()).replace(aside)
         note(view, replace(failure.finding, fix=Fix(f"Setup starts afresh, and keeps the file as {aside}.")))
         return State()
+
+
+def _as_before(request: Request, before: State, store: Store) -> Request:
+    """A `setup` that names neither model nor engine repairs or refits what is there, rather than starting over."""
+    named = request.engine or request.feed or request.source or request.package
+    if named or not request.keep_model or before.engine is None:
+        return request
+    offers = [install.offer for install in store.installs() if install.id == before.engine.install]
+    if not offers or offers[0].trust != "signed":
+        return request
+    flags = request.flags or before.engine.flags
+    return replace(request, engine=offers[0].package.engine, feed=before.engine.feed, flags=flags)
 
 
 def _require_consent(plan: Plan, view: View) -> None:

@@ -8,6 +8,7 @@ import pytest
 import requests
 
 from tests.support.serving import chat, leftovers
+from tests.support.stand_in_engine import stand_in_package
 
 
 def steps(report):
@@ -78,8 +79,6 @@ def test_serve_proves_again_after_the_machine_changed(site):
 
 
 def test_serve_warns_of_an_advisory(site, tmp_path):
-    from tests.support.stand_in_engine import stand_in_package
-
     site.plug_in("RTX 3090", "RTX 3090")
     site.feed.publish(stand_in_package(tmp_path, "0.3.0", ["sm_86"]), engine="beellama.cpp", version="0.3.0")
     site.install()
@@ -150,3 +149,11 @@ def test_the_state_of_a_later_release_is_left_alone(site, doctor_home):
     refused = site.setup("--engine-only")
     assert (refused.code, refused.json["findings"][0]["fix"]["text"]) == (2, "Upgrade engine-doctor.")
     assert (doctor_home / "state.json").read_text() == '{"schema": 2}'
+
+
+def test_setup_with_no_arguments_keeps_the_feed_the_model_and_the_flags(site):
+    site.publish("1")
+    site.install("--context", "256", "--", "--temp", "0.6")
+    before = site.run("status").json
+    assert site.run("setup", "--yes", "--no-serve").code == 0
+    assert site.run("status").json == before
