@@ -71,7 +71,8 @@ def _real_files():
 
 def _hide_real_files(hidden, machine):
     """An overlay takes a character device numbered 0 to mean that the file below it is deleted."""
-    hidden.folder("usr"), hidden.folder("etc")
+    for name in ("usr", "etc"):
+        hidden.folder(name)
     is_debian = system.DISTROS[machine.distro].package_tool == "dpkg"
     need(not is_debian or not machine.expect.says or shutil.which("dpkg"), "dpkg, to name the owners of files")
     for path in _real_files() + ([] if is_debian else glob.glob("/usr/bin/dpkg*") + glob.glob("/usr/bin/apt*")):
