@@ -36,6 +36,8 @@ class Strata(Adapter):
         if model.shape.architecture == "deepseek41":
             return "DeepSeek on Strata is started only by Strata's own launcher"
         if (config := strata_install.run_config(Path(model.path))) is None:
+            if damaged := strata_install.unreadable_configs():
+                return f"its run config may be {damaged[0]}, which cannot be read as a JSON object of up to 1 MB"
             folders = ", ".join(map(str, strata_install.install_folders()))
             return f"no run config in {folders} names that file (STRATA_INSTALL_DIR says where they are)"
         if strata_install.terminal(config) is None:
@@ -76,7 +78,7 @@ class Strata(Adapter):
         # The rest stays as Strata tuned it: context, cards and expert cache.
         config |= {
             "exe": str(launch.program),
-            "lib_dirs": [str(launch.program.parent), *(config.get("lib_dirs") or ())],
+            "lib_dirs": [str(launch.program.parent), *strata_install.strings(config.get("lib_dirs"))],
             "model_name": launch.model_name,
             "log": str(launch.data / f"engine-{endpoint.port}.log"),
             "lazy_load": False,

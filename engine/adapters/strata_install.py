@@ -28,19 +28,20 @@ def install_folders() -> list[Path]:
     else:
         settings = _folder("XDG_CONFIG_HOME", ".config") / "strata"
         data = _folder("XDG_DATA_HOME", ".local/share") / "strata"
-    return [*map(Path, _strings(_read(settings / "settings.json").get("installs"))), data / "install"]
+    return [*map(Path, strings(_read(settings / "settings.json").get("installs"))), data / "install"]
 
 
 def run_config(model: Path) -> RunConfig | None:
     """The one that runs this GGUF on the main engine. Others name engines that take other flags."""
-    for folder in install_folders():
-        for config in map(_read, sorted(folder.glob("strata-*.json"))):
-            named = (word for word in _strings(config.get("args")) if word.lower().endswith(".gguf"))
-            if PureWindowsPath(str(config.get("exe"))).name in _MAIN_ENGINE and any(
-                _same_file(_root(config) / word, model) for word in named
-            ):
-                return config
+    for config in map(_read, _config_files()):
+        named = (_root(config) / word for word in strings(config.get("args")) if word.lower().endswith(".gguf"))
+        if PureWindowsPath(str(config.get("exe"))).name in _MAIN_ENGINE and any(_same_file(p, model) for p in named):
+            return config
     return None
+
+
+def unreadable_configs() -> list[Path]:
+    return [path for path in _config_files() if not _read(path)]
 
 
 def terminal(config: RunConfig) -> list[str] | None:
@@ -52,6 +53,15 @@ def terminal(config: RunConfig) -> list[str] | None:
     return [installed] if installed else None
 
 
+def strings(value: object) -> list[str]:
+    return [item for item in value if isinstance(item, str)] if isinstance(value, list) else []
+
+
+def _config_files() -> list[Path]:
+    found = (path for folder in install_folders() for path in sorted(folder.glob("strata-*.json")))
+    return [path for path in found if not path.name.endswith(".shared-settings.json")]
+
+
 def _root(config: RunConfig) -> Path:
     return Path(str(config.get("cwd") or ""))
 
@@ -61,15 +71,11 @@ def _folder(variable: str, default: str) -> Path:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    """Strata keeps other files under like names, so one that cannot be read is passed over."""
+    """One model's damaged file must not keep another from being served."""
     with contextlib.suppress(BadInput, ValueError, RecursionError):
         if path.is_file() and isinstance(document := json.loads(read_limited(path, "run config", _LIMIT)), dict):
             return document
     return {}
-
-
-def _strings(value: object) -> list[str]:
-    return [item for item in value if isinstance(item, str)] if isinstance(value, list) else []
 
 
 def _same_file(one: Path, other: Path) -> bool:
