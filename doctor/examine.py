@@ -38,6 +38,7 @@ def examine(
     timeout: float = TIMEOUT,
     require_gpu: bool = False,
     unhide: bool = False,
+    touch_hidden: bool = True,
     peers: bool = True,
     details: bool = False,
     release: bool = True,
@@ -46,6 +47,7 @@ def examine(
 ) -> Examination:
     """Examine the machine as a process with `env` finds it.
 
+    GPUs hidden on purpose are tested unless `touch_hidden` is off, but the cure shows them only with `unhide`.
     `details` looks up package owners on a healthy machine too. `release` waits until the children have let go of the
     GPUs, for a caller that goes on to use them.
     """
@@ -59,7 +61,8 @@ def examine(
     if not _is_flawless(snapshot):
         from doctor.cures.trials import with_trials
 
-        snapshot = with_trials(snapshot, env, launcher, time.monotonic() + _left(deadline) * _TRIAL_SHARE)
+        until = time.monotonic() + _left(deadline) * _TRIAL_SHARE
+        snapshot = with_trials(snapshot, env, launcher, until, touch_hidden=touch_hidden or unhide)
     snapshot = _with_further_tests(snapshot, env, launcher, deadline, peers)
     examination = diagnose(snapshot, require_gpu=require_gpu, unhide=unhide)
     if details or any(finding.severity != "info" and finding.id != "gpu.none" for finding in examination.findings):

@@ -18,7 +18,9 @@ Change = dict[str, str | None]
 """Environment variables to set; None unsets one."""
 
 Kind = Literal["cuda", "nvml", "jit", "nvvm"]
-Route = Literal["LD_PRELOAD", "LD_LIBRARY_PATH", "ld.so.cache", "system", "PATH", "other", "unreached", "cure"]
+Route = Literal[
+    "LD_PRELOAD", "ld.so.preload", "LD_LIBRARY_PATH", "ld.so.cache", "system", "PATH", "other", "unreached", "cure"
+]
 RemedyKind = Literal["unhide", "respell", "switch", "preload", "drop", "prefer"]
 
 
@@ -110,6 +112,8 @@ class Subject(Struct, frozen=True, kw_only=True):
     user_unit: bool = False
     other_user: bool = False
     notes: tuple[str, ...] = ()
+    set_in: dict[str, str] = {}
+    """The unit's EnvironmentFile that sets each variable, for those that one does."""
 
 
 class Trial(Struct, frozen=True, kw_only=True):

@@ -132,4 +132,10 @@ def _device(snapshot: Snapshot, device: Device) -> str:
 def _peers(snapshot: Snapshot) -> str:
     copies = snapshot.cuda.peers
     good = sum(copy.fault is None for copy in copies)
-    return f"{good} of {len(copies)} correct, {sum(copy.direct for copy in copies)} direct" if copies else ""
+    refused = sum(copy.fault is not None and copy.fault.kind == "error" for copy in copies)
+    direct = sum(copy.direct for copy in copies)
+    return (
+        _joined(f"{good} of {len(copies)} correct", f"{direct} direct", refused and f"{refused} refused")
+        if copies
+        else ""
+    )

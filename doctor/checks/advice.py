@@ -11,6 +11,9 @@ from feed.findings import Finding, FindingId, Fix, Severity
 
 _FAMILIES = {"rhel": "fedora", "centos": "fedora", "opensuse": "suse", "sles": "suse"}
 
+# Drop-ins apply in order of name, and this one must follow `override.conf`.
+_DROP_IN = "zz-engine-doctor"
+
 # `{branch}` is the first number of the driver's version.
 _COMMANDS: dict[str, dict[str, str]] = {
     "ubuntu": {
@@ -100,6 +103,16 @@ def reinstall_driver(snapshot: Snapshot) -> str:
     return f"Install {driver} from your distribution, then reboot."
 
 
+def restore_libraries(snapshot: Snapshot) -> tuple[str, list[str]]:
+    """How to get back a missing part of the driver's user space, as words and commands."""
+    host, version = snapshot.host, facts.driver_version(snapshot)
+    if host.wsl or host.jetson or "nixos" in host.distro or not host.platform.startswith("linux"):
+        return reinstall_driver(snapshot), []
+    where = " on the host, and start the container anew" if host.container else ""
+    words = f"Reinstall the compute libraries of driver {version or 'in use'}{where}."
+    return words, command(snapshot, "libraries", version)
+
+
 def _last_branch(snapshot: Snapshot) -> int | None:
     """The newest driver branch that supports every card, where one of them has been retired."""
     archs = [device.arch for device in snapshot.cuda.devices]
@@ -122,6 +135,10 @@ def access(snapshot: Snapshot, denied: list[Node]) -> tuple[str, list[str]]:
     groups = shlex.quote(",".join(sorted({node.group or str(node.gid) for node in by_group})))
     if snapshot.subject.service:
         return f"Add `SupplementaryGroups={groups.replace(',', ' ')}` to the unit, and restart it.", []
+    if snapshot.subject.pid:
+        owner = f'"$(stat -c %U /proc/{snapshot.subject.pid})"'
+        words = "Add that process's user to the group that owns the nodes, then restart it from a new login."
+        return words, [f"sudo usermod -aG {groups} {owner}"]
     return "Join the group that owns the nodes, then log in again.", [f'sudo usermod -aG {groups} "$USER"']
 
 
@@ -138,18 +155,29 @@ def environment_commands(snapshot: Snapshot, change: Change) -> list[str]:
     if not (unit := snapshot.subject.service):
         words = (("unset", name) if value is None else ("export", name, value) for name, value in change.items())
         return [f"{verb} {'='.join(map(shlex.quote, rest))}" for verb, *rest in words]
-    lines = [
-        f"UnsetEnvironment={name}" if value is None else f"Environment={_unit_word(f'{name}={value}')}"
-        for name, value in change.items()
-    ]
     if snapshot.subject.user_unit:
-        sudo, systemctl, folder = "", "systemctl --user", f"~/.config/systemd/user/{shlex.quote(f'{unit}.d')}"
+        sudo, systemctl, folder = "", "systemctl --user", f".config/systemd/user/{unit}.d"
+        in_shell, in_unit = f"~/{shlex.quote(folder)}", f"%h/{folder}"
     else:
-        sudo, systemctl, folder = "sudo ", "sudo systemctl", shlex.quote(f"/etc/systemd/system/{unit}.d")
+        sudo, systemctl, in_unit = "sudo ", "sudo systemctl", f"/etc/systemd/system/{unit}.d"
+        in_shell = shlex.quote(in_unit)
+    files: dict[str, list[str]] = {"conf": ["[Service]"], "env": []}
+    for name, value in change.items():
+        if value is None:
+            files["conf"].append(f"UnsetEnvironment={name}")
+        elif name in snapshot.subject.set_in:
+            # An EnvironmentFile beats every Environment= line, and only a later file beats it.
+            files["env"].append(name + '="' + re.sub(r'[\\"`$]', r"\\\g<0>", value) + '"')
+        else:
+            files["conf"].append(f"Environment={_unit_word(f'{name}={value}')}")
+    files["conf"] += [f"EnvironmentFile={in_unit}/{_DROP_IN}.env"] if files["env"] else []
     return [
-        f"{sudo}mkdir -p {folder}",
-        # Drop-ins apply in order of name, and this one must follow `override.conf`.
-        f"printf '%s\\n' {shlex.join(['[Service]', *lines])} | {sudo}tee {folder}/zz-engine-doctor.conf",
+        f"{sudo}mkdir -p {in_shell}",
+        *(
+            f"printf '%s\\n' {shlex.join(lines)} | {sudo}tee {in_shell}/{_DROP_IN}.{suffix}"
+            for suffix, lines in files.items()
+            if lines
+        ),
         f"{systemctl} daemon-reload && {systemctl} restart -- {shlex.quote(unit)}",
     ]
 

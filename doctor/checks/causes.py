@@ -168,6 +168,7 @@ _START_RULES: tuple[Rule, ...] = (
     platforms.wsl_without_device,
     loader.linux_driver_in_wsl,
     loader.unloadable,
+    loader.stray_cuda,
     _plainly_hidden,
     kernel_side.lost,
     platforms.container_without_libraries,
@@ -259,14 +260,13 @@ def _jit_cause(snapshot: Snapshot, device: Device, fault: Fault) -> Finding | No
     # The loader stops at the first file of that name, also when it then cannot load it.
     reached = (each for each in facts.libraries(snapshot, "jit") if each.route != "unreached")
     jit = jit or next((each for each in reached if name_of(each.path) == SONAMES["jit"]), None)
-    commands = []
+    commands: list[str] = []
     if own and jit and jit.real != own[0].real:
         fix = loader.displace(jit)
     elif own and not jit:
         fix = f"Let the loader find {own[0].real} as {SONAMES['jit']}."
     else:
-        fix = advice.reinstall_driver(snapshot)
-        commands = advice.command(snapshot, "libraries", facts.driver_version(snapshot))
+        fix, commands = advice.restore_libraries(snapshot)
     return finding(
         "jit.mismatch",
         f"The driver cannot use the JIT library {jit.real}." if jit else "The driver finds no JIT library to load.",

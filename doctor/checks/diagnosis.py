@@ -120,6 +120,8 @@ def _with_cure(snapshot: Snapshot, cause: Finding, kept: list[Trial], proven: bo
     change = kept[-1].change
     words = ", and ".join(trial.words for trial in kept)
     commands = (*advice.environment_commands(snapshot, change), *cause.fix.commands)
+    places = snapshot.subject.set_in
+    cause = replace(cause, evidence=(*cause.evidence, *(f"{n} is set in {places[n]}" for n in change if n in places)))
     if not proven:
         text = f"{cause.fix.text} A trial with {words} got past this fault, but ran no kernel."
         return replace(cause, fix=Fix(text, commands, change))

@@ -9,6 +9,7 @@ from engine.driver.records import Card, Device, Fault
 
 _ROUTES = {
     "LD_PRELOAD": "named in LD_PRELOAD, which beats every search",
+    "ld.so.preload": "named in /etc/ld.so.preload, and so loaded into every program",
     "LD_LIBRARY_PATH": "in LD_LIBRARY_PATH, which is searched before the system's folders",
     "ld.so.cache": "listed in ld.so.cache",
     "system": "in a system folder",

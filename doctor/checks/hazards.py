@@ -79,11 +79,12 @@ def _nvml(snapshot: Snapshot) -> Iterator[Finding]:
 def _age(snapshot: Snapshot) -> Iterator[Finding]:
     cuda = facts.cuda_version(snapshot)
     if cuda and cuda < (12, 0):
+        meanwhile = " Until then, only CUDA 11 builds run." if cuda[0] == 11 else ""
         yield finding(
             "driver.too-old",
             f"The driver supports only CUDA {hardware.dotted(cuda)}, and current engine builds need CUDA 12 or later.",
             [f"driver {facts.driver_version(snapshot) or 'of unknown version'}", "the kernel itself ran correctly"],
-            f"Use a CUDA 11 build, or upgrade. {advice.reinstall_driver(snapshot)}",
+            advice.reinstall_driver(snapshot) + meanwhile,
             advice.command(snapshot, "driver"),
             "warning",
         )

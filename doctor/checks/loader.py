@@ -19,6 +19,7 @@ _ABSENT = re.compile(
 
 _WHERE_SET = {
     "LD_PRELOAD": "Take it out of LD_PRELOAD, wherever that is set.",
+    "ld.so.preload": "Take its line out of /etc/ld.so.preload.",
     "LD_LIBRARY_PATH": "Take {folder} out of LD_LIBRARY_PATH, wherever that is set.",
     "ld.so.cache": "Take {folder} out of /etc/ld.so.conf.d, or remove the file, then run ldconfig.",
     "PATH": "Take {folder} off PATH.",
@@ -67,13 +68,11 @@ def unloadable(snapshot: Snapshot, fault: Fault) -> Finding | None:
     if not _ABSENT.match(fault.detail) or (present and snapshot.host.platform.startswith("windows")):
         if "wrong ELF class" in fault.detail and not present:
             return None
-        return finding(
-            "loader.missing-library",
-            f"The driver's libcuda cannot be loaded: {fault.detail}.",
-            evidence,
-            f"A file of the driver, or one that it needs, is missing or damaged. {advice.reinstall_driver(snapshot)}",
-            advice.command(snapshot, "libraries", facts.running_driver(snapshot)),
-        )
+        fix, commands = advice.restore_libraries(snapshot)
+        damaged = next((each for each in present if fault.detail.startswith(f"{each.path}: ")), None)
+        if damaged and damaged.route in ("LD_LIBRARY_PATH", "ld.so.cache") and len(present) > 1 and not damaged.package:
+            fix, commands = f"Remove the stray file {damaged.path}, which comes before the driver's own.", []
+        return finding("loader.missing-library", f"libcuda cannot be loaded: {fault.detail}.", evidence, fix, commands)
     # A forward-compatibility copy is in many images, and is no sign of a driver.
     found = next((library for library in present if library.role != "compat"), None)
     if found is None or not facts.has_nvidia(snapshot):
@@ -112,14 +111,11 @@ def wsl_linux_driver(
 ) -> Finding:
     unwanted = [library for library in snapshot.libraries if facts.from_linux_driver(snapshot, library)]
     commands = advice.removal(snapshot, [culprit, *unwanted])
+    fix = displace(culprit)
+    if commands:
+        fix = "Remove the Linux driver's packages. If the toolkit goes with them, NVIDIA's cuda-toolkit-X-Y needs none."
     return finding(
-        "wsl.linux-driver",
-        summary,
-        evidence,
-        "WSL2 uses the Windows driver alone. "
-        + ("Remove the Linux driver's packages from the distribution." if commands else displace(culprit)),
-        commands,
-        severity,
+        "wsl.linux-driver", summary, evidence, f"WSL2 uses the Windows driver alone. {fix}", commands, severity
     )
 
 
@@ -136,14 +132,28 @@ def foreign_jit(snapshot: Snapshot, fault: Fault | None) -> Finding | None:
     if snapshot.host.wsl and jit.role != "wsl":
         summary = f"A Linux driver's JIT library, {_owned(jit)}, is loaded into the Windows driver, and {outcome}."
         return wsl_linux_driver(snapshot, summary, [*evidence, f"Windows driver: {driver or 'unknown'}"], jit, severity)
+    fix, commands = displace(jit), list[str]()
+    if not facts.own_jits(snapshot, facts.loaded(snapshot, "cuda")):
+        restore, commands = advice.restore_libraries(snapshot)
+        fix += f" The driver's own is not there to take its place. {restore}"
     return finding(
         "jit.mismatch",
         f"The driver{f' ({driver})' if driver else ''} gets a JIT library that is not its own, {_owned(jit)}, "
         f"and {outcome}.",
         evidence,
-        displace(jit),
-        severity=severity,
+        fix,
+        commands,
+        severity,
     )
+
+
+def stray_cuda(snapshot: Snapshot, fault: Fault) -> Finding | None:
+    """A trial reached the GPUs through another libcuda. That settles it, also where no version can be read."""
+    cuda = facts.loaded(snapshot, "cuda")
+    others = (facts.loaded(snapshot.under(trial), "cuda") for trial in snapshot.trials if trial.cuda.devices)
+    if fault.fatal or cuda is None or not any(other and other.real != cuda.real for other in others):
+        return None
+    return _mismatch(snapshot, fault, stray=True)
 
 
 def version_mismatch(snapshot: Snapshot, fault: Fault) -> Finding | None:
@@ -155,6 +165,13 @@ def version_mismatch(snapshot: Snapshot, fault: Fault) -> Finding | None:
     told = fault.status in (Cuda.SYSTEM_DRIVER_MISMATCH, Cuda.COMPAT_NOT_SUPPORTED_ON_DEVICE)
     if not (told or differ or (cuda and Nvml.LIB_RM_VERSION_MISMATCH in facts.nvml_statuses(snapshot))):
         return None
+    first = cuda is not None and (cuda.route in ("LD_LIBRARY_PATH", "LD_PRELOAD") or cuda.conda)
+    return _mismatch(snapshot, fault, stray=first and bool(facts.better_cudas(snapshot)))
+
+
+def _mismatch(snapshot: Snapshot, fault: Fault, *, stray: bool) -> Finding:
+    cuda, running = facts.loaded(snapshot, "cuda"), facts.running_driver(snapshot)
+    version = cuda.version if cuda else None
     evidence = [*facts.fault_lines(snapshot, fault), *facts.loader_lines(snapshot, "cuda"), *facts.nvml_lines(snapshot)]
     summary = (
         f"libcuda{f' {version}' if version else ''} does not match the running kernel driver"
@@ -163,11 +180,12 @@ def version_mismatch(snapshot: Snapshot, fault: Fault) -> Finding | None:
     if cuda and (cuda.role == "compat" or fault.status == Cuda.COMPAT_NOT_SUPPORTED_ON_DEVICE):
         fix = f"Forward compatibility needs a data-centre GPU and an older kernel driver. {displace(cuda)}"
         return finding("driver.version-mismatch", f"{summary}: it is a forward-compatibility copy.", evidence, fix)
-    if cuda and (cuda.route in ("LD_LIBRARY_PATH", "LD_PRELOAD") or cuda.conda) and facts.better_cudas(snapshot):
+    if cuda and stray:
         return finding("driver.version-mismatch", f"{summary}: a stray copy comes first.", evidence, displace(cuda))
-    if snapshot.host.wsl or snapshot.host.container or snapshot.host.platform.startswith("windows"):
-        restart = "Restart the container, with no driver packages in its image. " if snapshot.host.container else ""
-        fix = f"{restart}{'If that does not help: ' if restart else ''}{advice.reinstall_driver(snapshot)}"
+    if snapshot.host.wsl or snapshot.host.platform.startswith("windows"):
+        return finding("driver.version-mismatch", f"{summary}.", evidence, advice.reinstall_driver(snapshot))
+    if snapshot.host.container:
+        fix = "Reboot the host if its driver was upgraded. Start the container anew, with no driver in its image."
         return finding("driver.version-mismatch", f"{summary}.", evidence, fix)
     return finding(
         "driver.version-mismatch",

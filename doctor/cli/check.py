@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import click
+from msgspec.structs import asdict
 
 from doctor.cli import output
 from doctor.examine import TIMEOUT, examine
@@ -108,7 +109,9 @@ def check(
         save_snapshot(snapshot, save)
     if as_json:
         machine = [{"label": label, "text": text} for label, text in summary_rows(snapshot)]
-        output.print_json(findings=findings, cure=examination.cure, target=examination.target, machine=machine)
+        # A set would be listed in another order on each run.
+        target = asdict(examination.target) | {"cpu_features": snapshot.host.cpu_features}
+        output.print_json(findings=findings, cure=examination.cure, target=target, machine=machine)
     else:
         output.print_table(summary_rows(snapshot) + (library_rows(snapshot) + trial_rows(snapshot) if verbose else []))
         output.say()

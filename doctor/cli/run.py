@@ -39,7 +39,7 @@ def run(unhide: bool, timeout: float, command: tuple[str, ...]) -> int:
     if program is None:
         there = os.path.dirname(command[0]) and os.path.exists(command[0])
         return _cannot_start(command[0], "it is not an executable file" if there else "no such program", bool(there))
-    examination = examine(timeout=timeout, unhide=unhide, peers=False)
+    examination = examine(timeout=timeout, unhide=unhide, touch_hidden=False, peers=False)
     _announce(examination)
 
     from doctor.explain.command import warnings_for
@@ -78,7 +78,7 @@ def _announce(examination: Examination) -> None:
             output.say(f"doctor: {name} is unset" if value is None else f"doctor: {name}={value}", err=True)
     if uncured := _uncured(examination):
         output.print_findings(uncured, err=True)
-        hidden = uncured[0].id == "device.hidden" and uncured[0].fix.verified
+        hidden = uncured[0].id == "device.hidden" and uncured[0].summary.startswith("CUDA_VISIBLE_DEVICES")
         output.say(f"doctor: running it all the same{'; --unhide shows the GPUs' if hidden else ''}", err=True)
 
 

@@ -18,13 +18,17 @@ _MOST_TRIALS = 12
 _LEAST_TIME = 0.2  # seconds; less is not enough to start a driver
 
 
-def with_trials(snapshot: Snapshot, env: Mapping[str, str], launcher: Launcher, deadline: float) -> Snapshot:
+def with_trials(
+    snapshot: Snapshot, env: Mapping[str, str], launcher: Launcher, deadline: float, *, touch_hidden: bool
+) -> Snapshot:
     """One at a time, since a GPU in exclusive mode would refuse the second."""
     state: Snapshot = snapshot
     change: Change = {}
     queue = list(remedies(state))
     while queue and len(snapshot.trials) < _MOST_TRIALS and deadline - time.monotonic() > _LEAST_TIME:
         remedy = queue.pop(0)
+        if remedy.kind == "unhide" and not touch_hidden:
+            continue
         attempt = change | _change(state, remedy, launcher)
         if attempt == change or any(attempt == trial.change for trial in snapshot.trials):
             continue

@@ -111,6 +111,8 @@ def _candidates(env: Mapping[str, str], cwd: str) -> Iterator[tuple[str, Route]]
     triplet = f"{os.uname().machine}-linux-gnu"
     for path in entries(env, "LD_PRELOAD"):
         yield path, "LD_PRELOAD"
+    for path in re.findall(r"[^\s:]+", re.sub("#.*", "", os.fsdecode(data("/etc/ld.so.preload")))):
+        yield path, "ld.so.preload"
     for folder in entries(env, "LD_LIBRARY_PATH"):
         yield from ((path, "LD_LIBRARY_PATH") for path in _inside(folder, cwd))
     # Each version of the cache's format ends in a table of strings that holds the full paths.

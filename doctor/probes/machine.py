@@ -75,13 +75,17 @@ def probe_machine(
     return Snapshot(
         tool=__version__,
         host=host.result(deadline, Host(platform=platform_name())),
-        subject=subject,
-        env={name: value for name, value in sorted(env.items()) if _STEERING.fullmatch(name)},
+        subject=replace(subject, set_in=_steering(subject.set_in)),
+        env=_steering(env),
         kernel=kernel.result(deadline, Kernel()),
         libraries=loaded.result(deadline + 0.5, known),
         cuda=cuda,
         nvml=nvml,
     )
+
+
+def _steering(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in sorted(variables.items()) if _STEERING.fullmatch(name)}
 
 
 def with_details(snapshot: Snapshot, timeout: float) -> Snapshot:

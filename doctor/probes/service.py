@@ -40,13 +40,13 @@ def of_service(name: str) -> Process:
     if not settings:
         fix = "List them with `systemctl list-units --type=service --all`, or give the process with --pid."
         raise BadInput("input.unreadable", f"There is no systemd unit {unit}.", fix)
-    subject = Subject(service=unit, user_unit=not system)
+    env, set_in, notes = _environment(settings)
+    subject = Subject(service=unit, user_unit=not system, set_in=set_in)
     pid = number(_last(settings, "MainPID"))
     if pid:
         with contextlib.suppress(OSError):
             process = read_process(pid)
-            return process._replace(subject=replace(process.subject, service=unit, user_unit=not system))
-    env, notes = _environment(settings)
+            return process._replace(subject=replace(process.subject, service=unit, user_unit=not system, set_in=set_in))
     notes.insert(0, f"as its settings say, since it {'cannot be read without sudo' if pid else 'is not running'}")
     account = _account(settings)
     if account and not is_root():
@@ -99,8 +99,9 @@ def _words(value: str) -> list[str]:
         return []  # systemd, too, passes over a line whose quotes do not close.
 
 
-def _environment(settings: Settings) -> tuple[dict[str, str], list[str]]:
-    env, notes = {"PATH": _PATH}, []
+def _environment(settings: Settings) -> tuple[dict[str, str], dict[str, str], list[str]]:
+    """The variables, the file that sets each where one does, and notes on what could not be read."""
+    env, set_in, notes = {"PATH": _PATH}, {}, []
     for line in settings.get("Environment", ()):
         env |= {
             name: value for name, equals, value in (word.partition("=") for word in _words(line)) if name and equals
@@ -111,8 +112,13 @@ def _environment(settings: Settings) -> tuple[dict[str, str], list[str]]:
                 notes.append(f"without {path}, which this user may not read")
             for name, value in _assignments(path):
                 env[name] = "".join(_words(value)) if value.startswith(("'", '"')) else value
+                set_in[name] = path
     unset = {word for line in settings.get("UnsetEnvironment", ()) for word in _words(line)}
-    return {n: v for n, v in env.items() if n not in unset and f"{n}={v}" not in unset and "\0" not in n + v}, notes
+    return (
+        {n: v for n, v in env.items() if n not in unset and f"{n}={v}" not in unset and "\0" not in n + v},
+        set_in,
+        notes,
+    )
 
 
 def _account(settings: Settings) -> Account | None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -79,6 +80,7 @@ def test_a_gpu_hidden_on_purpose_blocks_until_asked_for(tmp_path):
     kept, shown = examine(env), examine(env, unhide=True)
     assert (kept.cure, kept.target.gpus, [finding.id for finding in kept.blocking]) == ({}, (), ["device.hidden"])
     assert (shown.cure, shown.blocking) == ({"CUDA_VISIBLE_DEVICES": None}, ())
+    assert examine(env, touch_hidden=False).snapshot.trials == ()
     assert kept.hardware.gpus == shown.target.gpus
 
 
@@ -87,3 +89,15 @@ def test_a_home_that_cannot_hold_links_does_not_stop_the_cure(tmp_path, monkeypa
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     found = examine(os.environ | stand_in_driver(tmp_path, foreign_jit="550.54.14"))
     assert found.cure["LD_LIBRARY_PATH"].startswith(f"{tmp_path}/engine-doctor-{os.getuid()}/")
+
+
+def test_a_stray_libcuda_is_found_by_trial_where_no_version_can_be_read(tmp_path):
+    folders = []
+    for name, faults in (("stray", {"cuInit": 100}), ("own", {})):
+        folder = Path(stand_in_driver(tmp_path / name, faults=faults, parts=["cuda", "jit"])["LD_LIBRARY_PATH"])
+        for link in folder.glob("*.so.1"):
+            link.resolve().replace(link)
+        folders.append(str(folder))
+    found = examine(os.environ | {"LD_LIBRARY_PATH": ":".join(folders)})
+    assert [(each.id, each.fix.verified) for each in found.findings] == [("driver.version-mismatch", True)]
+    assert folders[0] in found.findings[0].fix.text

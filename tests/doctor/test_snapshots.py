@@ -14,10 +14,23 @@ from doctor.checks.advice import environment_commands
 from doctor.checks.diagnosis import diagnose
 from doctor.redact import Redactor, redacted
 from doctor.report import markdown
-from doctor.snapshot import SIZE_LIMIT, AmdGpu, Host, Kernel, Library, PciGpu, Snapshot, Subject, Trial, Wsl
+from doctor.snapshot import (
+    SIZE_LIMIT,
+    AmdGpu,
+    Host,
+    Kernel,
+    Library,
+    PciGpu,
+    Snapshot,
+    Subject,
+    Trial,
+    Wsl,
+    read_snapshot,
+)
 from engine.driver.records import Card, CudaProbe, Device, Fault, NvmlProbe, PeerCopy
 from feed.failures import BadInput
 from feed.files import decode_document, to_json
+from tests.support.materials import FIXTURES
 
 UUID = "GPU-3f9a1c20-55aa-4e1b-9d07-0123456789ab"
 LINUX = Host(platform="linux-x86_64", distro=("ubuntu",))
@@ -196,3 +209,19 @@ def test_a_path_cannot_break_out_of_the_report():
     text = markdown(diagnose(with_foreign_jit("/x\n```\n# <img src=x> [a](b) | \x1b[2J")), [], [], [])
     html = MarkdownIt().enable("table").render(text)
     assert not any(markup in html for markup in ("<img", "<a ", "<h1", "\x1b"))
+
+
+def test_the_captured_h200_is_healthy_and_fits_one_screen(cli):
+    result = cli("check", "--require", "gpu", "--from", FIXTURES / "captured/h200-healthy.json")
+    lines = result.out.splitlines()
+    assert (result.code, "[" in result.out) == (0, False)
+    assert len(lines) <= 24 and max(map(len, lines)) <= 100
+
+
+def test_the_captured_h200_with_the_jit_of_550_has_a_proven_cure():
+    found = diagnose(read_snapshot(FIXTURES / "captured/h200-jit-550.json"))
+    (finding,) = found.findings
+    assert (finding.severity, finding.id, finding.fix.verified) == ("error", "jit.mismatch", True)
+    assert "libnvidia-ptxjitcompiler.so.550.163.01" in finding.summary
+    assert "SIGSEGV" in finding.evidence[0]
+    assert (found.blocking, found.target.jit, [gpu.arch for gpu in found.target.gpus]) == ((), True, ["sm_90"])
