@@ -22,11 +22,12 @@ def unpack(packed: Region, packing: Packing, length: int) -> bytes:
         except zstandard.ZstdError as error:
             raise Malformed(f"a zstd image in it does not unpack ({error})") from error
     if packing == "lz4":
-        import lz4.block
+        import cramjam
 
+        image = bytearray(length)
         try:
-            return bytes(lz4.block.decompress(data, uncompressed_size=length))
-        except lz4.block.LZ4BlockError as error:
+            return bytes(memoryview(image)[: cramjam.lz4.decompress_block_into(data, image, output_len=length)])
+        except cramjam.DecompressionError as error:
             raise Malformed("an LZ4 image in it does not unpack") from error
     try:
         return zlib.decompressobj().decompress(data, max(length, 1))

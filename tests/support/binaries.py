@@ -12,7 +12,7 @@ import tempfile
 import zlib
 from pathlib import Path
 
-import lz4.block
+import cramjam
 import zstandard
 
 _FLAGS = {"a": 0x100000, "f": 0x200000, "zstd": 0x8000, "lz4": 0x2000}
@@ -58,8 +58,10 @@ def fatbin(archs, ptx_isa=(8, 0), *, kernel=True, packing=None, toolkit=None, ba
         is_ptx = arch.startswith("compute_")
         image = ptx(arch, ptx_isa, kernel=kernel) + b"\0" if is_ptx else cubin(arch, kernel=kernel, toolkit=toolkit)
         payload = image = image + bytes(ballast)
-        if packing:
-            payload = zstandard.compress(image) if packing == "zstd" else lz4.block.compress(image, store_size=False)
+        if packing == "zstd":
+            payload = zstandard.compress(image)
+        elif packing:
+            payload = bytes(cramjam.lz4.compress_block(image, store_size=False))
         padded = payload + bytes(-len(payload) % 8)
         major, minor = ptx_isa if is_ptx else (1, 7)
         flags = 0x11 | _FLAGS.get(arch[-1], 0) | _FLAGS.get(packing, 0)
