@@ -46,9 +46,9 @@ class Process:
             return stream.read().decode(errors="replace")
 
     def trim_log(self) -> None:
-        """The engine appends, so emptying the file under it is safe."""
+        """The engine appends, so emptying the file under it is safe. On Windows it would go on at its old offset."""
         with contextlib.suppress(OSError):
-            if self.log_path.stat().st_size > _LOG_LIMIT:
+            if sys.platform != "win32" and self.log_path.stat().st_size > _LOG_LIMIT:
                 os.truncate(self.log_path, 0)
 
     def stopped(self, what: str) -> EngineStopped:
@@ -62,7 +62,10 @@ class Process:
 
 @contextlib.contextmanager
 def started(argv: Sequence[str], env: Mapping[str, str], log_path: Path, cwd: Path | None = None) -> Iterator[Process]:
-    """Run `argv` for the length of the block, in a session of its own so that its children can be ended with it."""
+    """Run `argv` for the length of the block, in the watchdog's process group.
+
+    It joins that group before it runs, so there is no moment at which a SIGKILL of this process would leave it behind.
+    """
     log_path.parent.mkdir(parents=True, exist_ok=True)
     log_path.write_bytes(b"")
     watchdog_script = str(Path(__file__).with_name("watchdog.py"))
@@ -72,13 +75,14 @@ def started(argv: Sequence[str], env: Mapping[str, str], log_path: Path, cwd: Pa
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         bufsize=0,
-        start_new_session=True,
+        process_group=0,
     ) as watchdog:
         assert watchdog.stdin
+        group = watchdog.pid
         with log_path.open("ab") as log:
             try:
                 child = subprocess.Popen(
-                    argv, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                    argv, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=group
                 )
             except OSError as error:
                 raise EngineStopped(f"could not be started ({error.strerror}: {argv[0]})") from error
@@ -87,11 +91,11 @@ def started(argv: Sequence[str], env: Mapping[str, str], log_path: Path, cwd: Pa
             yield Process(child, log_path)
         finally:
             # A second Ctrl-C may cut this short; the watchdog's pipe then closes, and it finishes the job.
-            _stop(child)
+            _stop(child, group)
             watchdog.kill()
 
 
-def _stop(child: "subprocess.Popen[bytes]") -> None:
+def _stop(child: "subprocess.Popen[bytes]", group: int) -> None:
     descendants = []
     if child.poll() is None:
         with contextlib.suppress(psutil.Error):
@@ -105,8 +109,9 @@ def _stop(child: "subprocess.Popen[bytes]") -> None:
             descendant.kill()
     if sys.platform != "win32":
         # This also reaches the children of an engine that has already died.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(child.pid, signal.SIGKILL)
+        for leader in (child.pid, group):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(leader, signal.SIGKILL)
     # A process stuck inside the driver cannot be killed, and must not hold us with it.
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(_GRACE_SECONDS)

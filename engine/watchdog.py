@@ -10,9 +10,12 @@ import signal
 import subprocess
 import sys
 
-if __name__ == "__main__" and (pid := sys.stdin.read().strip()):
-    if sys.platform == "win32":
-        subprocess.run(["taskkill", "/T", "/F", "/PID", pid], check=False)
-    else:
-        with contextlib.suppress(ProcessLookupError):
+if __name__ == "__main__":
+    pid = sys.stdin.read().strip()
+    if sys.platform != "win32":
+        # The engine is in this process's group, unless it has since made one of its own.
+        with contextlib.suppress(ValueError, OSError):
             os.killpg(int(pid), signal.SIGKILL)
+        os.killpg(os.getpid(), signal.SIGKILL)
+    elif pid:
+        subprocess.run(["taskkill", "/T", "/F", "/PID", pid], check=False)

@@ -37,14 +37,19 @@ class Proven(Struct, frozen=True):
 
 
 def first_proven(
-    candidates: Sequence[Candidate], machine: Machine, model: Model | None, store: Store, view: View
+    candidates: Sequence[Candidate],
+    machine: Machine,
+    model: Model | None,
+    store: Store,
+    view: View,
+    context: int | None,
 ) -> Proven:
     """The best package that passes every proof, committed to the store but not yet active."""
     first_failure: Failure | None = None
     for candidate in candidates:
         view.show(Trying(candidate))
         try:
-            return _install_and_prove(candidate, machine, model, store, view)
+            return _install_and_prove(candidate, machine, model, store, view, context)
         except Failure as failure:
             if isinstance(failure, Untrusted) or failure.finding.id in _NOT_THE_PACKAGE:
                 raise
@@ -149,7 +154,9 @@ def explaining(runtime: Runtime) -> Iterator[None]:
         raise Failure.of(Finding("engine.failed", "error", what, tuple(ending), Fix(advice))) from stop
 
 
-def _install_and_prove(candidate: Candidate, machine: Machine, model: Model | None, store: Store, view: View) -> Proven:
+def _install_and_prove(
+    candidate: Candidate, machine: Machine, model: Model | None, store: Store, view: View, context: int | None
+) -> Proven:
     package = candidate.offer.package
     begun: set[Step] = set()
 
@@ -175,7 +182,7 @@ def _install_and_prove(candidate: Candidate, machine: Machine, model: Model | No
             raise Failure("model.unsupported", summary, runtime.adapter.refusal_advice)
         precompile.forget_stale(runtime, machine.signature(candidate))
         smoke(runtime, candidate, view)
-        prove_engine(runtime, candidate, view, model and memory_for(candidate, model, machine, None))
+        prove_engine(runtime, candidate, view, model and memory_for(candidate, model, machine, context))
         return Proven(machine.runtime(store.commit(install), candidate), candidate)
 
 

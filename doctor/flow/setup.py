@@ -43,7 +43,7 @@ def run_setup(request: Request, view: View) -> None:
                 return
             _require_consent(plan, view)
 
-            proven = first_proven(plan.selection.candidates, machine, plan.model, store, view)
+            proven = first_proven(plan.selection.candidates, machine, plan.model, store, view, request.context)
             state = activated(before, proven, machine, request.feed, request.precompile, request.flags)
             state = replace(state, port=request.listening.port or before.port, family=plan.family or before.family)
             if plan.model:

@@ -74,7 +74,7 @@ def run_update(view: View, *, feed: str | None, dry_run: bool) -> bool:
             view.show(Passed("select", f"{better[0].offer.package.label} would replace {current.offer.package.label}"))
             return False
 
-        proven = first_proven(better, machine, model, store, view)
+        proven = first_proven(better, machine, model, store, view, state.model.context if state.model else None)
         with precompiling(proven, machine, view, wanted=engine.precompile and model is not None):
             pass
         if model and state.model and not proven.runtime.adapter.loads_any_gguf:
