@@ -24,9 +24,15 @@ _FAR = 10_000
 
 
 def run_tui(request: Request) -> int:
-    runner = Runner(request)
-    # Without the mouse, the terminal's own selection copies text.
-    return terminal.run(runner, lambda: SetupApp(runner).run(mouse=False))
+    app = SetupApp(Runner(request))
+
+    def screen() -> None:
+        # Without the mouse, the terminal's own selection copies text.
+        app.run(mouse=False)
+        if app.crash:
+            raise app.crash
+
+    return terminal.run(app.runner, screen)
 
 
 class SetupApp(App[None]):
@@ -34,11 +40,13 @@ class SetupApp(App[None]):
     TITLE = "engine-doctor setup"
     ENABLE_COMMAND_PALETTE = False
     AUTO_FOCUS = None
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (28, "-tall")]  # noqa: RUF012
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+c,ctrl+q,ctrl+d", "quit", priority=True)]
 
     def __init__(self, runner: Runner) -> None:
         super().__init__()
         self.runner = runner
+        self.crash: Exception | None = None
         self.viewed = Page.MACHINE
         self.prompt: Prompt | None = None
         """The one on the screen. A key answers no question that the user has not yet seen."""
@@ -68,6 +76,11 @@ class SetupApp(App[None]):
         self.runner.start()
         self._draw()
         self.set_interval(_FRAME_SECONDS, self._draw)
+
+    def _fatal_error(self) -> None:
+        """Textual would print a traceback with every local variable, an API key among them."""
+        self.crash = self._exception
+        self.panic()
 
     async def action_quit(self) -> None:
         self.runner.stopping = True

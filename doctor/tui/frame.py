@@ -6,8 +6,9 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from doctor.flow.machine import describe_cure
-from doctor.tui.parts import hanging, labelled, text
+from doctor.tui.parts import hanging, text
 from doctor.tui.status import Page, Status
+from feed.findings import errors
 from feed.text import size
 
 _SPINNER = "◐◓◑◒"
@@ -33,16 +34,25 @@ def steps(status: Status, viewed: Page) -> Text:
     for page in Page:
         if page == Page.SERVE and (status.request.engine_only or not status.request.serve):
             break
-        if page < status.page or (page == status.page and (status.idle or status.ended) and not status.failure):
-            mark = ("✓", "good")
-        elif page == status.page:
-            mark = ("✗", "bad") if status.failure else ("●", "accent")
-        else:
-            mark = ("○", "muted")
-        name = page.name.title()
-        label = (f"[{name}]", "loud") if page == viewed else (f" {name} ", "" if page <= status.page else "muted")
-        line += text(("─── " if page else "", "faint"), mark, " ", label, " ")
+        left, right = "[]" if page == viewed else "  "
+        style = "loud" if page == viewed else "" if page <= status.page else "muted"
+        line += text(("───" if page else "", "faint"), " " * bool(page), (left, "muted"), _mark(status, page), " ")
+        line += text((page.name.title(), style), (right, "muted"), " ")
     return line
+
+
+def _mark(status: Status, page: Page) -> tuple[str, str]:
+    if page > status.page:
+        return "○", "muted"
+    if page == status.page and not (status.idle or status.ended):
+        return "●", "accent"
+    if page == status.page and status.failure:
+        return "✗", "bad"
+    if page == Page.MACHINE and status.examination and errors(status.examination.findings) and not status.cured:
+        return "!", "warn"
+    if page == Page.MODEL and status.chosen is None and not (status.record.plan and status.record.plan.model):
+        return "-", "muted"
+    return "✓", "good"
 
 
 def question(status: Status) -> RenderableType | None:
@@ -51,7 +61,10 @@ def question(status: Status) -> RenderableType | None:
         return None
     lines: list[RenderableType] = [text((prompt.text, "loud"))]
     if prompt.kind == "cure" and status.examination:
-        lines.append(labelled([("Cure", text((describe_cure(status.examination.cure), "code")))]))
+        # One line of it leaves room for the finding, which spells it out in full.
+        cure = text((describe_cure(status.examination.cure), "code"))
+        cure.no_wrap, cure.overflow = True, "ellipsis"
+        lines.append(cure)
     if prompt.kind == "plan" and plan and (disk := sum(plan.disk.values())):
         lines = [text((prompt.text, "loud"), f" It takes {size(disk)} of disk.")]
     return hanging([(text(("?", "accent")), Group(*lines))])

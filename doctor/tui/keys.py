@@ -22,7 +22,7 @@ _ANSWERS: dict[Kind, list[Key]] = {
     "unsigned": [Key(("y",), "yes", "trust it"), Key(("n",), "no", "no")],
     "family": [Key(("enter",), "choose", "choose")],
     "model": [Key(("enter",), "choose", "choose")],
-    "plan": [Key(("enter", "y"), "yes", "install")],
+    "plan": [Key(("enter", "y"), "yes", "install"), Key(("n",), "no", "no")],
 }
 
 
@@ -45,5 +45,4 @@ def keys(status: Status, viewed: Page, revisable: Kind | None) -> list[Key]:
         return [*found, Key(("q",), "quit", "stop the server")]
     if status.ended:
         return [*found, Key(("q", "escape", "enter"), "quit", "close")]
-    declining = ("n",) if status.prompt and status.prompt.kind == "plan" else ()
-    return [*found, Key(("q", "escape", *declining), "quit", "cancel")]
+    return [*found, Key(("q", "escape"), "quit", "cancel")]

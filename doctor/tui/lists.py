@@ -15,7 +15,7 @@ from feed.findings import errors
 from feed.text import size
 
 _FITS: dict[Kind, tuple[str, str]] = {
-    "gpu": ("✓ all on the GPU", "good"),
+    "gpu": ("✓ all on GPU", "good"),
     "split": ("✓ across GPUs", "good"),
     "experts-on-cpu": ("~ experts on CPU", "warn"),
     "layers-on-cpu": ("~ partly on CPU", "warn"),
@@ -41,7 +41,10 @@ def listing(status: Status) -> Listing | None:
     if status.prompt and status.prompt.kind == "family":
         return Listing("Choose a family", [_family(family) for family in FAMILIES.values()])
     if status.choices:
-        return Listing("Choose a model" if status.chosen is None else "Models", list(map(_model, status.choices)))
+        return Listing(
+            "Choose a model" if status.prompt and status.prompt.kind == "model" else "Models",
+            list(map(_model, status.choices)),
+        )
     return None
 
 

@@ -12,13 +12,14 @@ from doctor.summary import summary_rows, verdict
 from doctor.tui.parts import at_home, findings, hanging, labelled, text
 from doctor.tui.status import Page, State, Status
 from feed.findings import Finding
+from feed.text import size
 
 TITLES = {
     "failure": "What went wrong",
     "machine": "This machine",
     "serving": "Serving",
-    "answer": "First answer",
     "example": "Try it",
+    "agreed": "Plan",
     "tasks": "Proofs",
     "next": "Done",
     "plan": "Plan",
@@ -88,17 +89,20 @@ def _plan(status: Status) -> Cards:
     plan = status.record.plan
     styles = {"Engine": "loud", "Model": "loud", "Download": "accent", "Flags": "muted"}
     rows = [(label, text((at_home(value), styles.get(label, "")))) for label, value in plan.rows()] if plan else []
-    return {"plan": labelled(rows) if rows else None, "notes": _notes(status, Page.PLAN), "losers": _losers(status)}
+    # When the model is what failed, the choice of a package explains nothing.
+    losers = _losers(status) if plan or status.record.selected is None else None
+    return {"plan": labelled(rows) if rows else None, "notes": _notes(status, Page.PLAN), "losers": losers}
 
 
 def _losers(status: Status) -> RenderableType | None:
+    """Packages that lost for one reason share a row."""
     rejected = status.record.rejected
+    labels: dict[tuple[bool, str], list[str]] = {}
+    for each in rejected[:_MOST_LOSERS]:
+        labels.setdefault((each.cause is not None, each.reason), []).append(each.offer.package.label)
     rows = [
-        (
-            text(("✗", "bad") if each.cause else ("-", "muted")),
-            text(each.offer.package.label, (f": {each.reason}", "muted")),
-        )
-        for each in rejected[:_MOST_LOSERS]
+        (text(("✗", "bad") if unfit else ("-", "muted")), text(", ".join(names), (f": {reason}", "muted")))
+        for (unfit, reason), names in labels.items()
     ]
     if more := len(rejected[_MOST_LOSERS:]):
         rows.append((text(), text((f"and {more} more, which `doctor select` lists", "muted"))))
@@ -106,35 +110,46 @@ def _losers(status: Status) -> RenderableType | None:
 
 
 def _install(status: Status) -> Cards:
-    done = text(next_step(status)) if status.ended and not status.failure else None
-    return {"tasks": _tasks(status), "next": done, "notes": _notes(status, Page.INSTALL)}
+    plan = status.record.plan
+    agreed = [row for row in plan.rows() if row[0] in ("Engine", "Model", "Memory")] if plan else []
+    untroubled = not status.failure and all(task.state != "failed" for task in status.tasks)
+    return {
+        "agreed": labelled((f"{label:9}", value) for label, value in agreed) if untroubled else None,
+        "tasks": _tasks(status),
+        "next": text(next_step(status)) if status.ended and not status.failure else None,
+        "notes": _notes(status, Page.INSTALL),
+    }
 
 
 def _tasks(status: Status) -> RenderableType:
+    model = status.record.plan.model if status.record.plan else None
     rows = []
     for task in status.tasks:
         mark, mark_style, style = _MARKS[task.state]
         label = text((mark, mark_style), " ", (_TASKS[task.step], "loud" if task.state == "running" else "muted"))
-        rows.append((label, text((at_home(task.text), style))))
+        # The model's path would take three lines. It is printed when the screen closes.
+        fetched = model and (task.step, task.state) == ("model", "passed")
+        words = f"{model.title} is on disk ({size(model.size)})" if model and fetched else task.text
+        rows.append((label, text((words, style))))
     return hanging(rows, gap=2)
 
 
 def _serve(status: Status) -> Cards:
     serving, answered = status.record.serving, status.record.answer
-    if serving is None:
-        return {}
-    said = text(" ".join(status.answer.split()), ("" if status.idle or answered else "▌", "accent"))
-    answer: list[tuple[str, str | Text]] = [("Asked", QUESTION), ("Answer", said)]
-    if answered and answered.tokens_per_second:
-        answer.append(("Speed", text((f"{answered.tokens_per_second:.0f} tokens/s", "good"))))
-    where = [
-        ("URL", text((serving.url, "accent"), ("  (OpenAI-compatible)", "muted"))),
+    if serving is None or status.failure:
+        return {"tasks": _tasks(status), "notes": _notes(status, Page.SERVE)}
+    rows = [
+        ("Endpoint ", text((serving.url, "accent"), ("  OpenAI-compatible", "muted"))),
         ("Model", text(serving.model_name)),
     ]
+    if answered or not status.idle:
+        said = text((" ".join(status.answer.split()), "loud"), ("" if answered else "▌", "accent"))
+        rows += [("Asked", text(QUESTION)), ("Answer", said)]
+    if answered and (speed := answered.tokens_per_second):
+        rows.append(("Speed", text((f"{speed:.{1 if speed < 10 else 0}f} tokens/s", "good"))))
     return {
-        "serving": None if status.failure else labelled((f"{label:6}", value) for label, value in where),
-        "answer": labelled(answer) if answered or not status.idle else None,
-        "example": None if status.failure else _command(serving.example),
+        "serving": labelled(rows),
+        "example": _command(serving.example),
         "tasks": _tasks(status),
         "notes": _notes(status, Page.SERVE),
     }
@@ -142,9 +157,8 @@ def _serve(status: Status) -> Cards:
 
 def _command(line: str) -> RenderableType:
     """Broken where a shell allows it, so that it still runs when it is copied from the screen."""
-    first, *options = re.split(r" (?=-[Hd] )", line)
-    lines = [first, *(f"  {option}" for option in options)]
-    return Group(*(text((each if each is lines[-1] else f"{each} \\", "code")) for each in lines))
+    broken = re.sub(r" (?=-[Hd] )", " \\\\\n  ", line).replace(' "messages":', '\n       "messages":')
+    return Group(*(text((each, "code")) for each in broken.splitlines()))
 
 
 def _notes(status: Status, page: Page, leading: Sequence[Finding] = ()) -> RenderableType | None:

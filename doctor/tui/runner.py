@@ -19,11 +19,14 @@ from engine.models.choose import Choice
 from engine.models.families import FAMILIES
 from engine.models.model import Model
 from feed.failures import Cancelled, Failure
+from feed.findings import errors
 
 _POLL_SECONDS = 0.05
 _NOTICE_SECONDS = 0.5
 """A flow that reports progress hears of a stop well within this."""
-_ABANDON_SECONDS = 5.0
+_ABANDON_SECONDS = 30.0
+_ABANDON_CHOOSING_SECONDS = 2.0
+"""While it chooses, the flow may be waiting for a feed that never answers, and it has nothing to clean up."""
 _LISTS: tuple[Kind, ...] = ("family", "model")
 
 
@@ -39,6 +42,7 @@ class Runner:
         self.stopping = False
         """A signal handler may set this, so it is a plain flag, which the flow polls."""
         self._heard = False
+        self._stop_asked: float | None = None
         self._reply: int | _Back | None = None
         self._answers: dict[tuple[Kind, str], int] = {}
         self._rows: dict[tuple[Kind, str], int] = {}
@@ -69,9 +73,10 @@ class Runner:
                 self.retry()
 
     def retry(self) -> None:
-        """After a failure, run the flow again with the same choices. The new plan needs its own consent."""
+        """After a failure, run the flow again with the same choices. What was declined is asked again."""
         with self.changed:
             if self.status.failure:
+                self._answers = {key: reply for key, reply in self._answers.items() if reply or key[0] in _LISTS}
                 self.status = Status(self.status.request)
                 self._thread = threading.Thread(target=self._run, name="flow", daemon=True)
                 self.start()
@@ -83,13 +88,13 @@ class Runner:
     def stop(self) -> bool:
         """Cancel the flow and wait until it has unwound. False if it is stuck in a call that cannot be broken off."""
         self.stopping = True
-        asked = time.monotonic()
+        asked = self._stop_asked = self._stop_asked or time.monotonic()
         while self._thread.is_alive():
             waited = time.monotonic() - asked
             if not self._heard and waited > _NOTICE_SECONDS:
                 # It waits for a driver that hangs, and will call the view as soon as that child is gone.
                 _end_children()
-                if waited > _ABANDON_SECONDS:
+                if waited > (_ABANDON_CHOOSING_SECONDS if self.status.choosing else _ABANDON_SECONDS):
                     return False
             self._thread.join(_POLL_SECONDS)
         return True
@@ -127,13 +132,16 @@ class Runner:
         recommended = next(row for row, choice in enumerate(choices) if choice.recommended)
         with self.changed:
             self.status.choices = tuple(choices)
+        if all(errors(choice.plan.findings) for choice in choices):
+            # There is nothing to choose. The flow refuses the smallest, and says what it would take.
+            return choices[recommended].model
         row = self._ask(Prompt("model", row=recommended), " ".join(choice.model.id for choice in choices))
         with self.changed:
             self.status.chosen = row
         return choices[row].model
 
     def _ask(self, prompt: Prompt, subject: str | None) -> int:
-        """An answer about the same `subject` holds when the flow starts again."""
+        """An answer about the same `subject` holds when the flow starts again. Without one, it never does."""
         if not self._answers and prompt.kind not in ("machine", "cure", "cpu"):
             # A healthy machine raises no question, and its page would be gone before anybody had read it.
             self._ask(Prompt("machine"), "")
@@ -149,8 +157,7 @@ class Runner:
             reply, self._reply = self._reply, None
             if isinstance(reply, _Back):
                 raise reply
-            # A refusal is asked again, so that a retry can undo it.
-            if subject is not None and (reply or prompt.kind in _LISTS):
+            if subject is not None:
                 self._answers[key] = self._rows[key] = reply
             return reply
 

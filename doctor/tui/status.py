@@ -92,6 +92,10 @@ class Status:
     """Counts the changes to all but the progress, which is redrawn on every frame."""
     _pace: Pace = field(default_factory=Pace)
 
+    @property
+    def choosing(self) -> bool:
+        return self.activity is not None and self.activity.step == "select"
+
     def add(self, event: events.Event, now: float) -> None:
         if isinstance(event, events.Advanced):
             if event.total and self.activity and event.step == self.activity.step:
@@ -117,7 +121,7 @@ class Status:
                 self.notes.append((self._page_for_note(), finding))
             case events.Trying():
                 self._give_up_on_package()
-                self.page = Page.INSTALL
+                self.page, self.activity = Page.INSTALL, None
                 self.tasks += [Task(step, _TO_DO[step]) for step in self._steps()]
             case events.Serving():
                 self.page = Page.SERVE
@@ -134,12 +138,12 @@ class Status:
         self.revision += 1
 
     def end(self, failure: Failure | None) -> None:
+        if failure and self.choosing:
+            self.page = Page.PLAN
         self.ended, self.failure, self.activity, self.prompt = True, failure, None, None
         if failure:
             for task in self.tasks:
                 task.state = "failed" if task.state == "running" else task.state
-            if self.page < Page.PLAN and self.record.rejected:
-                self.page = Page.PLAN
         else:
             self.tasks = [task for task in self.tasks if task.state != "waiting"]
         self.revision += 1
@@ -148,7 +152,7 @@ class Status:
         """What is noted while a package and a model are chosen bears on the consent to them."""
         if self.page >= Page.INSTALL:
             return self.page
-        return Page.PLAN if self.activity and self.activity.step == "select" else Page.MACHINE
+        return Page.PLAN if self.choosing else Page.MACHINE
 
     def _steps(self) -> list[events.Step]:
         """Those to expect. The flow has the last word: see `_mark`."""

@@ -6,6 +6,8 @@ import sys
 import threading
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from doctor.cli import as_failure, output
 from doctor.cli.flow_view import PlainView
 from doctor.tui.pages import next_step
@@ -48,7 +50,7 @@ def farewell(status: Status) -> int:
     for passed in record.passed:
         output.say(f"ok  {passed.text}", colour="green")
     warnings = record.findings(failure)[len(failure.findings) if failure else 0 :]
-    output.print_findings(warnings, err=True)
+    output.print_findings((replace(warning, evidence=()) for warning in warnings), err=True)
     if failure is None:
         output.say(next_step(status), bold=True)
     elif record.serving and failure.finding.id == "tool.cancelled":
