@@ -144,7 +144,9 @@ def unexplained(snapshot: Snapshot, fault: Fault, where: str = "") -> Finding:
     id, outcome = outcomes.get(fault.kind, ("driver.error", "failed"))
     if fault.stage == "start":
         summary = f"The probe {outcome} before it reached the driver: a program cannot start in this environment."
-        return finding(id, summary, evidence, "Check LD_PRELOAD and LD_LIBRARY_PATH, and raise --timeout if it hung.")
+        linux = snapshot.host.platform.startswith("linux")
+        suspects = "LD_PRELOAD and LD_LIBRARY_PATH" if linux else "whether security software holds Python back"
+        return finding(id, summary, evidence, f"Check {suspects}, and raise --timeout if it hung.")
     patience = "If this machine is only slow to wake its GPUs, raise --timeout. " if fault.kind == "hang" else ""
     native = snapshot.host.platform.startswith("linux") and not snapshot.host.wsl
     return finding(

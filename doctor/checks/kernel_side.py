@@ -57,8 +57,7 @@ def missing(snapshot: Snapshot, fault: Fault) -> Finding | None:
             "driver.missing",
             f"The kernel driver{f' {running}' if running else ''} is running, but its libcuda is not installed.",
             _evidence(snapshot, fault),
-            "Install the driver's compute libraries, of the same version.",
-            advice.command(snapshot, "libraries", running),
+            *advice.restore_libraries(snapshot),
         )
     return finding(
         "driver.missing",

@@ -116,7 +116,10 @@ def no_gpu(snapshot: Snapshot, required: bool) -> list[Finding]:
         summary, fix = "No NVIDIA or AMD GPU was found.", "Engines run on the CPU here."
         evidence = ["no NVIDIA card is on the PCI bus"] if snapshot.kernel.pci is not None and not host.wsl else []
         evidence += facts.fault_lines(snapshot, fault) if fault else []
-        if radeons := [card.address for card in snapshot.kernel.pci or () if card.vendor == "amd"]:
+        radeons = [card.address for card in snapshot.kernel.pci or () if card.vendor == "amd"]
+        if radeons and host.platform.startswith("windows"):
+            summary = "No NVIDIA GPU was found. There is an AMD GPU, which this tool probes only on Linux."
+        elif radeons:
             summary = "No GPU that CUDA or ROCm can use was found."
             evidence.append(f"the AMD GPU at {', '.join(radeons)} is not in the KFD topology")
             fix += " ROCm needs the amdgpu module, and a card that its compute driver knows."

@@ -80,8 +80,11 @@ def _windows_cards() -> tuple[PciGpu, ...] | None:
     ids = ctypes.create_unicode_buffer(1 << 14)
     if ctypes.WinDLL("cfgmgr32").CM_Get_Device_ID_ListW(display_class, ids, len(ids), by_class | present):
         return None
-    devices = re.findall(r"VEN_10DE&DEV_([0-9A-F]{4})", "".join(ids))
-    return tuple(PciGpu(address=f"adapter {n}", vendor="nvidia", device=int(id, 16)) for n, id in enumerate(devices))
+    devices = re.findall(r"VEN_(10DE|1002)&DEV_([0-9A-F]{4})", "".join(ids))
+    return tuple(
+        PciGpu(address=f"adapter {n}", vendor=_VENDORS[int(vendor, 16)], device=int(id, 16))
+        for n, (vendor, id) in enumerate(devices)
+    )
 
 
 def _node(path: str, account: Account | None) -> Node | None:
