@@ -41,7 +41,7 @@ class Machine(Struct, frozen=True, kw_only=True):
 def survey(view: View, *, wants_gpu: bool = True) -> Machine:
     """Step 1. Without `wants_gpu`, the GPU's faults are nobody's concern."""
     view.show(Started("probe", "Probing the machine"))
-    found = examine(peers=wants_gpu)
+    found = examine(peers=wants_gpu, touch_hidden=False)
     view.show(Examined(found))
     cure, faults = found.cure, found.blocking if found.has_gpu else ()
     cured = tuple(finding for finding in errors(found.findings) if finding.fix.verified) if cure else ()

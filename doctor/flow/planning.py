@@ -17,8 +17,10 @@ from engine.models.model import Model
 from engine.models.plan import MemoryPlan
 from engine.models.plan import plan as plan_memory
 from engine.models.resolve import choices, from_cache, recommend, refine, resolve
+from engine.runtime import Runtime
 from engine.state import State
 from engine.store import Store
+from feed.binaries.mentions import lacks_architecture
 from feed.catalog import Offer
 from feed.download import missing_bytes
 from feed.failures import BadInput, Failure, Untrusted
@@ -88,19 +90,24 @@ def refusal(selection: Selection, machine: Machine) -> Failure:
     return Failure.of(cause, *others)
 
 
-def unsupported(offer: Offer, model: Model) -> str | None:
+def unsupported(offer: Offer, model: Model, installed: Runtime | None = None) -> Finding | None:
+    """Why the package cannot load the model, as far as its catalog entry, or its `installed` files, tell."""
+    adapter = installed.adapter if installed else adapter_named(offer.package.engine)
     known, architecture = offer.package.needs.model_archs, model.shape.architecture
-    if known is not None and architecture not in known:
-        return f"it does not know the model architecture {architecture}"
-    return adapter_named(offer.package.engine).refusal(model)
+    if known is not None:
+        unknown = architecture not in known
+    else:
+        unknown = installed is not None and lacks_architecture(installed.install.root, architecture)
+    reason = f"it does not know the model architecture {architecture}" if unknown else adapter.refusal(model)
+    if reason is None:
+        return None
+    summary = f"{offer.package.label} cannot load {model.title}: {reason}."
+    return Finding("model.unsupported", "error", summary, fix=Fix(adapter.refusal_advice))
 
 
 def _obstacle(candidate: Candidate, model: Model, machine: Machine, context: int | None) -> Finding | None:
-    if reason := unsupported(candidate.offer, model):
-        summary = f"{candidate.offer.package.label} cannot load {model.title}: {reason}."
-        advice = adapter_named(candidate.offer.package.engine).refusal_advice
-        return Finding("model.unsupported", "error", summary, fix=Fix(advice))
-    return next(iter(errors(memory_for(candidate, model, machine, context).findings)), None)
+    too_large = errors(memory_for(candidate, model, machine, context).findings)
+    return unsupported(candidate.offer, model) or next(iter(too_large), None)
 
 
 def _offers(request: Request, machine: Machine, state: State, store: Store, view: View) -> Sequence[Offer]:
@@ -182,8 +189,11 @@ def _model(request: Request, selection: Selection, machine: Machine, state: Stat
         return None
     best = selection.candidates[0]
     target = machine.target_for(best)
-    # A model must not pull the choice from the GPU to the CPU.
-    peers = [each.offer for each in selection.candidates if each.gpus == best.gpus]
+    # A model must not pull the choice from the GPU to the CPU, nor to an engine that only might know it.
+    engine = best.offer.package.engine
+    peers = [
+        each.offer for each in selection.candidates if (each.gpus, each.offer.package.engine) == (best.gpus, engine)
+    ]
 
     def loadable(model: Model) -> bool:
         return any(unsupported(offer, model) is None for offer in peers)

@@ -86,6 +86,12 @@ def fitted(offer: Offer, machine: Machine) -> Candidate:
     return selection.selected
 
 
+def require_loadable(runtime: Runtime, model: Model) -> None:
+    """The plan went by the package's name and catalog entry. Its files tell more, still before the model's download."""
+    if obstacle := unsupported(runtime.install.offer, model, runtime):
+        raise Failure.of(obstacle)
+
+
 def smoke(runtime: Runtime, candidate: Candidate, view: View) -> None:
     """Step 4. Only CUDA has a kernel of ours; other back ends rest on step 5."""
     if candidate.offer.package.needs.backend != "cuda":
@@ -174,23 +180,19 @@ def _install_and_prove(
         done = "verified and unpacked" if begun else "is already installed, and unchanged"
         view.show(Passed("unpack", f"{package.label} {done} ({candidate.offer.trust})"))
         if not candidate.offer.measured:
-            install, candidate = _measured(install, machine, model)
+            install, candidate = _measured(install, machine)
         runtime = machine.runtime(install, candidate)
-        # The plan went by the package's name. Its files may call for another adapter.
-        if model and (reason := runtime.adapter.refusal(model)):
-            summary = f"{package.label} cannot load {model.title}: {reason}."
-            raise Failure("model.unsupported", summary, runtime.adapter.refusal_advice)
+        if model:
+            require_loadable(runtime, model)
         precompile.forget_stale(runtime, machine.signature(candidate))
         smoke(runtime, candidate, view)
         prove_engine(runtime, candidate, view, model and memory_for(candidate, model, machine, context))
         return Proven(machine.runtime(store.commit(install), candidate), candidate)
 
 
-def _measured(install: Install, machine: Machine, model: Model | None) -> tuple[Install, Candidate]:
+def _measured(install: Install, machine: Machine) -> tuple[Install, Candidate]:
     """A package from upstream was chosen by its name. Now that it is here, its binaries decide."""
     from feed.sources import measure_staged
 
     offer = measure_staged(install.offer, install.root)
-    if model and (reason := unsupported(offer, model)):
-        raise Failure("model.unsupported", f"{offer.package.label} cannot load {model.title}: {reason}.")
     return replace(install, offer=offer), fitted(offer, machine)

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from doctor.flow import serving
 from doctor.flow.events import Passed, View, note
 from doctor.flow.machine import Machine, survey
-from doctor.flow.planning import unsupported
-from doctor.flow.proving import Proven, fitted, precompiling, prove_engine, smoke
+from doctor.flow.proving import Proven, fitted, precompiling, prove_engine, require_loadable, smoke
 from doctor.flow.request import Listening
 from engine import precompile
 from engine.models.local import local_model
@@ -35,13 +34,13 @@ def run_serve(
     endpoint.require_free()
     install = store.get(engine.install)
     store.verify(install)
-    _require_loadable(install.offer, loaded)
     if revoked := registry.revocation(registry.load(refresh=False), install.offer.package):
         note(view, revoked)
 
     machine = survey(view, wants_gpu=not engine.cpu)
     candidate = _refitted(install.offer, machine, engine)
     proven = Proven(machine.runtime(install, candidate), candidate)
+    require_loadable(proven.runtime, loaded)
     smoke(proven.runtime, candidate, view)
     if (now := machine.signature(candidate)) != engine.proven_on:
         view.show(Passed("probe", f"The machine has changed: it was {engine.proven_on}, and is {now}"))
@@ -97,12 +96,3 @@ def _to_serve(state: State, path: Path | None, context: int | None) -> tuple[Ser
         summary = f"The model is gone from {state.model.path}." if state.model else "The engine has no model yet."
         raise Failure("install.missing", summary, "Run `setup --family NAME`, or give a GGUF file with --model.")
     return replace(state.model, context=context or state.model.context), local_model(Path(state.model.path))
-
-
-def _require_loadable(offer: Offer, model: Model) -> None:
-    if reason := unsupported(offer, model):
-        raise Failure(
-            "model.unsupported",
-            f"{offer.package.label} cannot load {model.title}: {reason}.",
-            "Run `setup` with this model, which picks an engine that can.",
-        )

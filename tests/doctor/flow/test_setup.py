@@ -7,6 +7,7 @@ import pytest
 
 from engine.models.families import FAMILIES
 from tests.support.hub import Hub
+from tests.support.lab import stand_in_driver
 from tests.support.serving import chat, leftovers
 from tests.support.stand_in_engine import stand_in_package
 from tests.support.web import serve
@@ -222,3 +223,20 @@ def test_stopping_during_the_proof_installs_nothing(site, doctor_home):
         stopped = setup.stop(signal.SIGTERM)
     assert (stopped.code, stopped.errors, site.versions) == (1, ["tool.cancelled"], [None, None])
     assert leftovers(doctor_home) == list((doctor_home / "staging").iterdir()) == []
+
+
+def test_an_architecture_that_the_binaries_never_mention_is_refused_before_the_model_is_fetched(site, tmp_path):
+    model = FAMILIES["deepseek"].models[0]
+    (tmp_path / "newer.gguf").write_bytes(site.model.read_bytes().replace(b"llama", b"newer"))
+    site.publish("1", files={"lib/llama-names": b"llama\0gptneox\0"})
+    with Hub(tmp_path) as hub:
+        hub.publish(model, tmp_path / "newer.gguf")
+        refused = site.setup("--model", model.id, env=hub.env)
+        assert (refused.code, refused.errors, hub.served < 100_000) == (1, ["model.unsupported"], True)
+    site.install()
+
+
+def test_no_model_is_recommended_that_the_best_engine_cannot_load(cli, tmp_path):
+    roomy = stand_in_driver(tmp_path, [{"card": "sm_90", "total_mib": 140_000, "free_mib": 140_000}])
+    report = cli("setup", "--family", "deepseek", "--dry-run", "--json", env=roomy).json
+    assert (report["selected"]["engine"], "v4" in report["plan"]["model"]["id"]) == ("llama.cpp", False)
