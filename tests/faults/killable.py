@@ -1,0 +1,115 @@
+"""Runs the command line in forks of one process, each of which may SIGKILL itself at a chosen point.
+
+Killing at a random time would mostly hit Python's start-up. A point is therefore a step, and a delay after it. The
+steps are the file operations inside DOCTOR_HOME, and the moments before and after a process is started.
+
+Each line of input is an order in JSON. It is answered by a line with the fork's id, and then one with its exit code.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.cli import Result
+
+# Imported once, which is what makes hundreds of runs affordable.
+MODULES = (
+    *("doctor.cli.install", "doctor.cli.manage", "doctor.cli.serve", "doctor.cli.flow_view", "doctor.checks.smoke"),
+    *("doctor.flow.setup", "doctor.flow.update", "doctor.flow.restart", "feed.trust.client"),
+    "engine.models.tiny_network",
+)
+
+
+@dataclass
+class Forks:
+    server: subprocess.Popen
+    scratch: Path
+
+    def start(self, *arguments, step=None, delay=0):
+        order = {"arguments": [*map(str, arguments), "--json"], "step": step, "delay": delay}
+        for name in ("out", "err", "steps"):
+            (self.scratch / name).write_bytes(b"")
+        print(json.dumps(order), file=self.server.stdin, flush=True)
+        return int(self.server.stdout.readline())
+
+    def read(self, name):
+        return (self.scratch / name).read_text()
+
+    def finish(self):
+        return Result(int(self.server.stdout.readline()), self.read("out"), self.read("err"))
+
+    def run(self, *arguments, **point):
+        self.start(*arguments, **point)
+        return self.finish()
+
+    @property
+    def steps(self):
+        """Those of the last run."""
+        return self.read("steps").splitlines()
+
+
+@contextlib.contextmanager
+def forks(env):
+    with tempfile.TemporaryDirectory() as scratch:
+        # A killed run cannot delete its temporary files. And a fork must not lose threads that it counts on.
+        env = {**os.environ, **env, "TMPDIR": scratch, "OPENBLAS_NUM_THREADS": "1"}
+        command, root = [sys.executable, "-m", __name__, scratch], Path(__file__).parents[2]
+        with subprocess.Popen(
+            command, cwd=root, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as p:
+            yield Forks(p, Path(scratch))
+
+
+def _die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _run(scratch, arguments, step, delay):
+    from doctor.cli import main
+
+    for descriptor, name in ((1, "out"), (2, "err")):
+        os.dup2(os.open(scratch / name, os.O_WRONLY), descriptor)
+    journal, home = os.open(scratch / "steps", os.O_WRONLY | os.O_APPEND), os.environ["DOCTOR_HOME"]
+    numbers, start = iter(range(sys.maxsize)), subprocess.Popen.__init__
+
+    def passing(what):
+        os.write(journal, f"{what!a}\n".encode())
+        if next(numbers) == step:
+            threading.Timer(delay, _die).start() if delay else _die()
+
+    def audit(event, details):
+        if event.startswith(("open", "os.", "shutil.")) and details and str(details[0]).startswith(home):
+            passing(f"{event} {str(details[0]).removeprefix(home)}")
+
+    def starting(process, argv, *others, **options):
+        passing(f"starting {os.path.basename(argv[0])}")
+        start(process, argv, *others, **options)
+        passing(f"started {os.path.basename(argv[0])}")
+
+    sys.addaudithook(audit)
+    subprocess.Popen.__init__ = starting
+    sys.argv = ["doctor", *arguments]
+    try:
+        main()
+    except SystemExit as ending:
+        if step is not None:
+            _die()  # The delay outlasted the work.
+        os._exit(ending.code)
+
+
+if __name__ == "__main__":
+    for module in MODULES:
+        importlib.import_module(module)
+    for line in sys.stdin:
+        if not (child := os.fork()):
+            _run(Path(sys.argv[1]), **json.loads(line))
+        print(child, flush=True)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
