@@ -18,7 +18,7 @@ from feed.download import download
 download(sys.argv[1], pathlib.Path(sys.argv[2]), size=int(sys.argv[3]), sha256=sys.argv[4])
 """
 FLEET = [
-    (["T4"], "535.183.01"),
+    (["RTX 2060"], "535.183.01"),
     (["A100"] * 4, "550.54.14"),
     (["RTX 4090"], "580.178.04"),
     (["RTX 4090", "RTX 3090"], "570.86.10"),
