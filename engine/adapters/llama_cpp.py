@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from engine.adapters.base import Adapter, Command, GpuUse, Launch
+from engine.adapters.base import Adapter, Command, GpuUse, Launch, flags_in
 from engine.models.plan import MemoryPlan
 
 _DEVICE_NAMES = {"cuda": "CUDA", "hip": "ROCm"}
@@ -24,7 +24,7 @@ class LlamaCpp(Adapter):
     checks_api_key = True
 
     def command(self, launch: Launch) -> Command:
-        known = set(re.findall(r"(?<![\w-])--[a-z][\w-]*", launch.usage))
+        known = flags_in(launch.usage)
         endpoint = launch.endpoint
         arguments = ["-m", str(launch.model), "--host", endpoint.host, "--port", str(endpoint.port)]
         arguments += self.plan_flags(launch.plan, knows_cpu_moe="--n-cpu-moe" in known)
