@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from doctor.explain import stacks
+from doctor.explain import prose, stacks
 from doctor.explain.advisories import Run, context_option, program_name
 from doctor.explain.patterns import says
 from doctor.explain.scan import QUOTA, Hit, Log
@@ -20,18 +20,18 @@ from feed.target import Gpu, Target
 T = TypeVar("T")
 
 _CAPABILITY = (
-    r"(?:compute capability(?: detected)?|cuda capability|\bcompute=|\bcc=)[\s:(]*(\d\d?\.\d)\b"
+    r"(?:compute capability(?: detected| \(CC\))?|cuda capability|\bcompute=|\bcc=)[\s:(]*(\d\d?\.\d)\b"
     r"|(?:CUDA capability |initialized on .*\()(sm_\d+)"
 )
 _PRODUCT = r"\b((?:Quadro\x20)?[RG]TX\x20?(?:PRO\x20|A)?\d\d\d\d?M?(?:\x20Ada)?|Tesla\x20[A-Z]\d+|[AHBV][12]00|GB10)\b"
-_AMD = r"\b(gfx\d[0-9a-f][0-9a-f]+)\b|Radeon|ROCm\d|ROCm devices|ROCm error|HIP error|hipError|amdgpu"
+_AMD = r"\b(gfx\d[0-9a-f][0-9a-f]+)\b|Radeon|AMD Instinct|ROCm\d|ROCm devices|ROCm error|HIP error|hipError|amdgpu"
 _COUNT = r"found (\d+) (?:CUDA|ROCm) devices|\b(?:nranks|tensor.parallel.size|world_size)[=\x20](\d+)"
 _INDEX = r"- (?:CUDA|ROCm)(\d+) :|using device (?:CUDA|ROCm)(\d+)|\| (\d+)\x20\x20(?:NVIDIA|Tesla|GeForce|Quadro)"
 _DRIVER = r"(?:Driver(?: Version)?|KMD Version|Kernel Module(?: for \w+)?)[\s:=*`]*(\d\d\d\.\d+(?:\.\d+)?)\b"
 _DRIVER_CUDA = (
     r"NVIDIA-SMI.*CUDA (?:UMD )?Version: (\d\d?\.\d)|\bdriver=(1\d\.\d)\b|CUDA driver version[\s:=-]+(\d\d?\.\d)\b"
 )
-_SMI = r"NVIDIA-SMI \d+\.\d+"
+_SMI = r"NVIDIA-SMI (\d+\.[\d.]+)"
 _RUNTIME = (
     r"\+cu(\d\d\d)\b|libcudart\.so\.(\d\d(?:\.\d)?)|cudart64_(\d\d)|cuda_v(\d\d)|used to build PyTorch : (\d\d\.\d)"
     r"|runtime version[\x20:=]+(\d\d?\.\d)\b"
@@ -62,7 +62,17 @@ _COMMAND = (
     r"((?:\x20+[\\^`]\n\s*|\x20+)-(?:.*[\\^`]\x20*\n)*.*)"
 )
 _PROGRAM = r"\b(llama-perplexity)\b|\b(perplexity): (?:calculating|tokenizing|saving)"
-_FAMILY = r"(beellama)|(ik_llama)|(ollama)|\b(ds4):|(vllm)|(ggml|llama[-_.](?:cpp|server|cli|perplexity|model))"
+# An engine's own output comes before a mere mention, as in "it works in ollama".
+_FAMILIES = (
+    ("beellama.cpp", r"beellama"),
+    ("ik_llama.cpp", r"ik_llama"),
+    ("ollama", r"source=\w+\.go:|llama runner|ollama(?:\[\d|[/\\]|\x20(?:run|serve|pull|create|version)\b)"),
+    ("ds4", r"\bds4:"),
+    ("vllm", r"vllm(?:[/\\.]\w|\x20serve)"),
+    ("llama.cpp", r"ggml|llama[-_.](?:cpp|server|cli|perplexity|model)|llm_load_|perplexity:"),
+    ("ollama", r"ollama"),
+    ("vllm", r"vllm"),
+)
 _BUILD = r"\b(?:version|build)(?::| =) b?(\d+) \([0-9a-z]+\)|llama-cpp-(\d\d\d\d+)\b|build(?:_info)? : b(\d+)"
 _CONTEXT = r"\bn_ctx\x20*= (\d+)"
 _VOCABULARY = r"\bn_vocab = (\d+)|tokenizer\.ggml\.tokens arr\[str,(\d+)\]|\.vocab_size u32 = (\d+)"
@@ -72,13 +82,11 @@ _SUSPEND = r"\bsuspend|hibernat|(?:from|after) sleep|(?:rmmod|modprobe).*nvidia.
 PATTERNS = dict.fromkeys(
     (
         *(_CAPABILITY, _PRODUCT, _AMD, _COUNT, _INDEX, _DRIVER, _DRIVER_CUDA, _SMI, _RUNTIME, _TOOLKIT, _ARCHS, _WSL),
-        *(_WINDOWS, _CONTAINER, _VARIABLE, _COMMAND, _PROGRAM, _FAMILY, _BUILD, _CONTEXT, _VOCABULARY, _ARCHITECTURE),
+        *(_WINDOWS, _CONTAINER, _VARIABLE, _COMMAND, _PROGRAM, _BUILD, _CONTEXT, _VOCABULARY, _ARCHITECTURE),
         _SUSPEND,
     ),
     QUOTA,
-) | {_LIBRARY: 500, **stacks.QUOTAS}
-
-_ENGINES = ("beellama.cpp", "ik_llama.cpp", "ollama", "ds4", "vllm", "llama.cpp")
+) | {_LIBRARY: 500, **{pattern: 2 for _, pattern in _FAMILIES}, **stacks.QUOTAS}
 
 
 class Seen(Struct, Generic[T], frozen=True):
@@ -103,6 +111,8 @@ class Facts(Struct, frozen=True, kw_only=True):
     driver_cuda: Seen[Version] | None
     smi: Hit | None
     """nvidia-smi answered, so a driver is loaded."""
+    foreign_smi: Hit | None
+    """In WSL, it is a Linux driver's nvidia-smi: its branch is far from the Windows driver's."""
     runtime: Seen[Version] | None
     toolkit: Seen[Version] | None
     archs: Seen[tuple[str, ...]] | None
@@ -135,9 +145,13 @@ def gather(log: Log) -> Facts:
     driver_cuda = _version(log[_DRIVER_CUDA])
     if driver and not driver_cuda and (cuda := hardware.cuda_for_driver(driver.value)):
         driver_cuda = Seen(cuda, driver.hit)
-    wsl = next((hit for hit in log[_WSL] if not says(_NOT_WSL, hit.text)), None)
+    smi = next(iter(log[_SMI]), None)
+    # Only in WSL does nvidia-smi show a Linux number for itself beside the two-part number of a Windows driver.
+    mixed = smi and driver and smi.line == driver.hit.line and smi.value != driver.value
+    mixed_smi = smi if mixed and driver and re.fullmatch(r"\d{3}\.\d\d", driver.value) else None
+    wsl = next((hit for hit in prose.stated(log[_WSL]) if not says(_NOT_WSL, hit.text)), mixed_smi)
     counts = [_number(hit) or 0 for hit in log[_COUNT]] + [len({hit.value for hit in log[_INDEX]})]
-    engine = next((name for index, name in enumerate(_ENGINES) if any(hit.groups[index] for hit in log[_FAMILY])), None)
+    engine = next((name for name, pattern in _FAMILIES if log[pattern]), None)
     gpus = _gpus(log)
     return Facts(
         gpus=gpus,
@@ -145,21 +159,27 @@ def gather(log: Log) -> Facts:
         amd=bool(log[_AMD]) and not gpus and not driver,
         driver=driver,
         driver_cuda=driver_cuda,
-        smi=next(iter(log[_SMI]), None),
+        smi=smi,
+        foreign_smi=mixed_smi if mixed_smi and driver and _branches_differ(mixed_smi.value, driver.value) else None,
         runtime=_version(log[_RUNTIME]),
         toolkit=_version(log[_TOOLKIT]),
         archs=_archs(log[_ARCHS]),
         libraries=tuple(_libraries(log[_LIBRARY])),
         wsl=wsl,
         windows=bool(log[_WINDOWS]) and not wsl,
-        container=next(iter(log[_CONTAINER]), None),
-        suspend=next(iter(log[_SUSPEND]), None),
-        variables=_variables(log[_VARIABLE]),
+        container=next(iter(prose.stated(log[_CONTAINER])), None),
+        suspend=next(iter(prose.stated(log[_SUSPEND])), None),
+        variables=_variables(prose.stated(log[_VARIABLE])),
         engine=engine,
         runs=_runs(log, engine, max(counts) or None),
         sizes=(*log[_CONTEXT][-1:], *log[_VOCABULARY][:1]),
         fault=stacks.faulting(log),
     )
+
+
+def _branches_differ(tool: str, driver: str) -> bool:
+    """A Windows driver's number runs a few ahead of its branch, as 537.42 does of 535."""
+    return abs(int(tool.partition(".")[0][:4]) - int(driver.partition(".")[0])) >= 10
 
 
 def _number(hit: Hit) -> int | None:
@@ -178,7 +198,8 @@ def _gpus(log: Log) -> tuple[Seen[Gpu], ...]:
     """One for each architecture. A product's name counts only where no driver gave a capability."""
     found: dict[str, Seen[Gpu]] = {}
     for hit in log[_CAPABILITY]:
-        if not says(r"minimum|requires|at least|or (?:higher|greater|above|later)|must ", hit.text):
+        # ggml once printed a "compute capability" for AMD's cards too.
+        if not says(r"minimum|requires|at least|or (?:higher|greater|above|later)|must |Radeon|Instinct", hit.text):
             arch = "sm_" + hit.value.lower().removeprefix("sm_").replace(".", "")[:3]
             found.setdefault(arch, Seen(Gpu(arch=arch), hit))
     for name, hit in {hit.value: hit for hit in reversed([] if found else log[_PRODUCT])}.items():

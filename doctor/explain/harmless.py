@@ -4,10 +4,11 @@
 from msgspec import Struct
 
 from doctor.explain.patterns import says
+from doctor.explain.prose import Voice, voice
 from doctor.explain.scan import Hit, Log
 
 ALWAYS = {
-    r"failed to allocate.*of pinned memory": "Pinned memory only makes transfers quicker; the engine goes on without it.",
+    r"failed to allocate \S+ \S* of pinned memory|Failed to allocate pinned memory(?:.*\n.*vk::Device::allocateMemory)?": "Pinned memory only makes transfers quicker; the engine goes on without it.",
     r"is not a symbolic link": "WSL2 provides its driver libraries as copies. They work.",
     r"Unable to register cu\w+ factory|computation placer already registered": "TensorFlow prints this on working machines.",
     r"TF-TRT Warning|libnvinfer\S*.*(?:dlerror|cannot open)|Cannot dlopen some TensorRT": "TensorRT is optional.",
@@ -43,12 +44,16 @@ _WORKS = (
     r"|Application startup complete|Compute Capability detected"
 )
 _RETRY = r"retrying without pipeline parallelism|applying backoff|retrying with projector CPU|retrying with tiled"
+_CHAT = r"\x22(?:content|prompt|reasoning_content)\\?\x22: \\?\x22|\bprompt(?:=|:\x20)['\x22]|next token: \d"
+"""Verbose logs hold what users ask and models answer."""
+_STOPPING = r"stopping llama server|msg=\Wstopping runner"
+_INTERRUPTED = r"<BOL>KeyboardInterrupt"
 SERVING = r"eval time =|server is listening on|runner started in|Application startup complete"
 FINISHED = rf"{SERVING}|Final estimate|Processed prompts: 100%"
 _SAME_START = 150
 """Success within so many lines belongs to the same run, and not to a later one in the same thread."""
 
-PATTERNS = (*ALWAYS, GPU_BUFFER, _WORKS, _RETRY, SERVING, FINISHED)
+PATTERNS = (*ALWAYS, GPU_BUFFER, _WORKS, _RETRY, _CHAT, _STOPPING, _INTERRUPTED, SERVING, FINISHED)
 
 
 class Harmless(Struct, frozen=True):
@@ -59,12 +64,21 @@ class Harmless(Struct, frozen=True):
 
 def excuse(hit: Hit, log: Log, *, optional: bool = False) -> str | None:
     """Why this line is no failure, if it is none. `optional` is for what a program may only warn of and do without."""
-    for pattern, why in ALWAYS.items():
-        if log[pattern] and (says(pattern, hit.text) or any(hit.line in other.lines for other in log[pattern])):
+    line = hit.line
+    # One paragraph of a person's can tell of a harmless line and of a real error.
+    for pattern, why in () if voice(hit) is Voice.RETOLD else ALWAYS.items():
+        covered = any(line in other.lines for other in log.between(pattern, line - 8, line))
+        if covered or (log[pattern] and says(pattern, hit.text)):
             return why
-    if any(0 <= retry.line - hit.line <= 6 for retry in log[_RETRY]) and says("alloc|memory", hit.text):
+    if log.between(_RETRY, line, line + 6) and says("alloc|memory", hit.text):
         return "The engine tried again with less memory."
-    works = any(0 < later.line - hit.line <= _SAME_START for later in log[_WORKS])
+    if log.between(_CHAT, line, line) or (log[_CHAT] and says(_CHAT, hit.before)):
+        return "It is part of a prompt or of an answer."
+    if log.between(_STOPPING, line - 4, line - 1) and says("killed|terminated|exit", hit.text):
+        return "ollama stopped its own runner."
+    if log.between(_INTERRUPTED, line + 1, line + _SAME_START) and says("Traceback", hit.text):
+        return "The user pressed Ctrl-C."
+    works = log.between(_WORKS, line + 1, line + _SAME_START)
     if works and (says(_PROBING, hit.context) or (optional and says(_OPTIONAL, hit.text))):
         return "The program went on, and found a GPU that works."
     return None

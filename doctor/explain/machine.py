@@ -128,6 +128,11 @@ def insufficient(lead: Lead, facts: Facts) -> Lead:
     have, need = facts.driver_cuda, facts.runtime or facts.toolkit
     if have and have.value == (0, 0):
         return Lead("driver.missing", lead.depth, "likely", "The CUDA runtime found no driver.", (*lead.hits, have.hit))
+    path = facts.variables.get("LD_LIBRARY_PATH")
+    if path and "/stubs" in path.value and not (have and need and need.value > have.value):
+        summary = "The CUDA runtime found no usable driver (error 35), and the toolkit's stubs are on the library path."
+        rivals: tuple[FindingId, ...] = ("driver.too-old", "driver.missing")
+        return Lead("loader.stub", lead.depth, "possible", summary, (*lead.hits, path.hit), rivals)
     if not have:
         if facts.container:
             summary = "The CUDA runtime found no usable driver (error 35), and it appears to run in a container."

@@ -9,6 +9,7 @@ import re
 from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, pairwise
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -34,6 +35,10 @@ class Hit(Struct, frozen=True, order=True):
     groups: tuple[str, ...] = ()
     joined: str = ""
     """The whole of its line, if that was wrapped."""
+    before: str = ""
+    words: str = ""
+    after: str = ""
+    """The match, and what stands on each side of it in its line."""
 
     @property
     def context(self) -> str:
@@ -57,6 +62,11 @@ class Log(Struct, frozen=True):
 
     def __getitem__(self, pattern: str) -> list[Hit]:
         return self.hits.get(pattern, [])
+
+    def between(self, pattern: str, first: int, last: int) -> list[Hit]:
+        """The matches that start in these lines."""
+        hits, line = self[pattern], attrgetter("line")
+        return hits[bisect(hits, first - 1, key=line) : bisect(hits, last, key=line)]
 
 
 class _Block(Struct, frozen=True):
@@ -164,6 +174,7 @@ def _hits(block: _Block, matches: Iterable[Any]) -> Iterator[Hit]:
             continue
         start += len(match[0]) - len(match[0].lstrip())
         end = max(start, end - len(match[0]) + len(match[0].rstrip()))
+        parts = _around(data, start, end)
         if block.starts:
             index = bisect(block.starts, start) - 1
             bounds = [*block.starts[index : bisect(block.starts, end - 1) + 1], len(data)]
@@ -172,18 +183,19 @@ def _hits(block: _Block, matches: Iterable[Any]) -> Iterator[Hit]:
         else:
             index += data.count(b"\n", counted, start)
             counted = start
-            text = _around(data, start, end)
+            text = b"".join(parts)
         groups = tuple((group or b"")[: 2 * _OVERLAP].decode(errors="replace") for group in match.groups())
-        joined = _around(data, start, end) if block.wrapped else b""
-        yield Hit(block.line + index, text.decode(errors="replace"), groups, joined.decode(errors="replace"))
+        before, words, after = (part.decode(errors="replace") for part in parts)
+        joined = before + words + after if block.wrapped else ""
+        yield Hit(block.line + index, text.decode(errors="replace"), groups, joined, before, words, after)
 
 
-def _around(data: bytes, start: int, end: int) -> bytes:
+def _around(data: bytes, start: int, end: int) -> tuple[bytes, bytes, bytes]:
     before = data[max(0, start - _AROUND) : start].rpartition(b"\n")[2].rpartition(b"\r")[2]
     after = data[end : end + _AROUND].partition(b"\n")[0].partition(b"\r")[0]
     if end - start > 4 * _AROUND:
-        return before + data[start : start + 2 * _AROUND] + b" ... " + data[end - 2 * _AROUND : end] + after
-    return before + data[start:end] + after
+        return before, data[start : start + 2 * _AROUND] + b" ... " + data[end - 2 * _AROUND : end], after
+    return before, data[start:end], after
 
 
 def _ending(block: _Block) -> tuple[Hit, ...]:

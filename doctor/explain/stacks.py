@@ -1,6 +1,7 @@
 """Which thread of a backtrace faulted, and in whose code. Every CUDA program has idle threads inside libcuda."""
 
 import re
+from itertools import takewhile
 from typing import Literal
 
 from msgspec import Struct
@@ -40,7 +41,9 @@ class _Stack(Struct):
 
 
 def faulting(log: Log) -> Fault | None:
-    frames = _faulting_stack(log) or log[MODULE][-1:] or _below_handler(log[UNNUMBERED])
+    numbered = {line for hit in log[FRAME] for line in hit.lines}
+    loose = [hit for hit in log[UNNUMBERED] if hit.line not in numbered]
+    frames = _faulting_stack(log) or log[MODULE][-1:] or _below_handler(loose)
     own = [frame for frame in frames if not says(_SYSTEM, frame.text) or says(_DRIVER, frame.text)]
     if not own:
         return None
@@ -65,14 +68,23 @@ def _faulting_stack(log: Log) -> list[Hit]:
         if any(says(_SIGNALLED, frame.text) for frame in stack.frames[:12]):
             return stack.frames
     # gdb's `bt` has no heading, and coredumpctl puts the faulting thread first. In a core, gdb numbers it 1.
-    busy = [stack for stack in stacks if not any(says(_IDLE, frame.text) for frame in stack.frames[:3])]
+    busy = [stack for stack in stacks if not _idle(stack)]
     unheaded = [stack.frames for stack in busy if stack.heading is None]
     if unheaded:
         return max(unheaded[:2], key=len)
+    if named:
+        # The thread that got the signal was not pasted, and another is no stand-in for it.
+        return []
     for stack in busy:
         if stack.heading and (stack.heading.value == "1" or (stack is stacks[0] and stack.heading.groups[0])):
             return stack.frames
     return busy[0].frames if len(busy) == 1 else []
+
+
+def _idle(stack: _Stack) -> bool:
+    """Without symbols, the call that waits can lie under several nameless frames of libc."""
+    in_libc = takewhile(lambda frame: says(_SYSTEM, frame.text), stack.frames[3:8])
+    return any(says(_IDLE, frame.text) for frame in (*stack.frames[:3], *in_libc))
 
 
 def _stacks(log: Log) -> list[_Stack]:

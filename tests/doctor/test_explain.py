@@ -21,6 +21,7 @@ from tests.support.materials import FIXTURES
 
 LOGS = FIXTURES / "logs"
 SHORT = tomllib.loads((LOGS / "short.toml").read_text())["logs"]
+THREADS = tomllib.loads((LOGS / "threads.toml").read_text())["logs"]
 FILES = {
     "founding/1-ds4-wsl2-jit": "wsl.linux-driver",
     "founding/2-ollama-wsl2-error-100": "wsl.linux-driver",
@@ -59,11 +60,12 @@ def each_line(template):
     return lambda text: "".join(template.replace("@", line) + "\n" for line in text.splitlines())
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CASES | THREADS)
 def test_the_root_cause_is_the_only_error_and_quotes_real_lines(name):
-    case = CASES[name]
+    case = (CASES | THREADS)[name]
     findings = read(case["text"])
     assert cause(findings) == case["cause"]
+    assert "advisory" not in case or findings[0].advisory.endswith(case["advisory"])
     lines = case["text"].split("\n")
     for finding in findings:
         assert finding.evidence and finding.fix.text
@@ -94,6 +96,19 @@ FORMS = {
 def test_the_form_of_a_paste_does_not_change_the_cause(form):
     found = {name: cause(read(FORMS[form](case["text"]))) for name, case in CASES.items()}
     assert found == {name: case["cause"] for name, case in CASES.items()}
+
+
+@pytest.mark.parametrize("form", ["powershell", "quoted"])
+def test_nor_does_it_in_a_thread(form):
+    found = {name: cause(read(FORMS[form](case["text"]))) for name, case in THREADS.items()}
+    assert found == {name: case["cause"] for name, case in THREADS.items()}
+
+
+def test_a_guess_is_only_a_warning_and_a_retelling_is_never_certain():
+    (guess,) = read("Maybe it is CUDA out of memory.")
+    assert (guess.id, guess.severity, guess.confidence) == ("memory.vram", "warning", "possible")
+    (retold,) = read("Since Monday I get CUDA out of memory.")
+    assert (retold.id, retold.severity, retold.confidence) == ("memory.vram", "error", "likely")
 
 
 def test_every_cause_has_advice_and_a_log():
@@ -172,7 +187,7 @@ def test_the_output_outranks_the_exit_status():
     assert cause(explain_text(OOM, returncode=-11)) == "memory.vram"
 
 
-@given(st.integers(-60, 60), st.sampled_from(["request served\n", "no line break "]))
+@given(st.integers(-60, 60), st.sampled_from(["request served\n", "one long line "]))
 def test_a_match_is_found_and_numbered_across_a_block_boundary(shift, filler):
     before = (filler * reader.PIECE)[: 2 * reader.PIECE + shift]
     (finding,) = read(f"{before} {OOM} {filler * 3000}")
