@@ -26,6 +26,7 @@ from feed.download import cached_path, download_cache, fetch_file, locate, missi
 from feed.failures import BadInput, Failure, from_os_error
 from feed.files import read_document, to_json, write_atomically
 from feed.progress import Progress, silent
+from feed.renaming import rename
 from feed.workers import Tally, side_by_side
 
 _RECORD, _MANIFEST = "install.json", "manifest.json"
@@ -175,7 +176,7 @@ class Store:
                 if folder.parent == self._staging:
                     older = self._folders().get(install.id)
                     self._installs.mkdir(exist_ok=True)
-                    folder = folder.rename(self._installs / f"{install.id}@{_number(older[-1]) + 1 if older else 1}")
+                    folder = rename(folder, self._installs / f"{install.id}@{_number(older[-1]) + 1 if older else 1}")
                     self._drop_replaced()
                 elif self.get(install.id).offer != install.offer:
                     # The same files, now from another feed or with another level of trust.

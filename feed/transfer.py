@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from feed.failures import BadInput, Untrusted, from_os_error
 from feed.progress import Progress, silent
+from feed.renaming import rename
 from feed.transport import PATIENCE, NetworkFailure, Patience, Stream, dropped, retrying, shown
 from feed.workers import CHUNK, TICK
 
@@ -67,7 +68,7 @@ def download(
                     if isinstance(error, Untrusted) or not sha256 or not partial.stat().st_size:
                         partial.unlink()
                 raise
-            partial.replace(destination)
+            rename(partial, destination)
             return digest
     except OSError as error:
         error.filename = error.filename or str(destination)

@@ -12,6 +12,7 @@ from engine.models import local, names
 from engine.models.model import HubFile
 from feed.files import home, write_atomically
 from feed.progress import Progress
+from feed.renaming import rename
 
 
 def root() -> Path:
@@ -67,7 +68,7 @@ def link(blob: Path, snapshot: Path) -> None:
     with contextlib.suppress(OSError, NotImplementedError):
         snapshot.symlink_to(os.path.relpath(blob, snapshot.parent))
     if not snapshot.is_file():
-        blob.replace(snapshot)
+        rename(blob, snapshot)
 
 
 def name_main(repo: str, revision: str) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feed.progress import Progress, silent
+from feed.renaming import rename
 
 Floats = NDArray[np.float32]
 _PRECISE = ("ffn_gate_inp.weight", "conv1d.weight")
@@ -72,6 +73,6 @@ def write_gguf(
             writer.close()
         with draft.open("r+b") as stream:
             os.fsync(stream.fileno())
-        draft.replace(path)
+        rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)

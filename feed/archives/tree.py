@@ -11,6 +11,7 @@ import shutil
 from pathlib import Path
 
 from feed.archives.rules import MAX_DEPTH, Budget, Parts, Refused, split
+from feed.renaming import rename
 
 _MAX_HOPS = 40
 
@@ -61,7 +62,7 @@ class Tree:
         if os.path.isdir(path) and not os.path.islink(path):
             raise Refused(f"{'/'.join(name)!r} is both a file and a folder")
         self._links.pop(place, None)
-        os.replace(spooled, path)
+        rename(Path(spooled), Path(path))
         return place
 
     def make_links(self) -> None:
