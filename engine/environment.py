@@ -7,7 +7,8 @@ from pathlib import Path
 
 from engine.store import Install
 
-_LIBRARY_PATH = {"win32": "PATH", "darwin": "DYLD_LIBRARY_PATH"}.get(sys.platform, "LD_LIBRARY_PATH")
+# On macOS, DYLD_LIBRARY_PATH would also replace the system frameworks' own libraries with any of the same name.
+_LIBRARY_PATH = {"win32": "PATH", "darwin": "DYLD_FALLBACK_LIBRARY_PATH"}.get(sys.platform, "LD_LIBRARY_PATH")
 _LIBRARY_PATTERN = {"win32": "*.dll", "darwin": "*.dylib"}.get(sys.platform, "*.so*")
 _SELECTORS = {"cuda": "CUDA_VISIBLE_DEVICES", "hip": "ROCR_VISIBLE_DEVICES"}
 _JIT_CACHE_BYTES = 4 << 30  # The most that the driver accepts.

@@ -5,6 +5,7 @@ import json
 import queue
 import re
 import shlex
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -109,10 +110,20 @@ def running(
 
 def announce(server: Server, view: View) -> None:
     endpoint, name = server.launch.endpoint, server.launch.model_name
+    view.show(Serving(f"{endpoint.url}/v1", name, _example(endpoint, name), str(server.process.log_path)))
+
+
+def _example(endpoint: Endpoint, name: str) -> str:
+    url = f"{endpoint.url}/v1/chat/completions"
     body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello"}]})
+    if sys.platform == "win32":
+        # In Windows PowerShell `curl` is another command, and quotes inside an argument do not reach curl.exe.
+        key = ' -Headers @{Authorization = "Bearer $env:DOCTOR_API_KEY"}' if endpoint.api_key else ""
+        body = body.replace("'", "''")
+        call = f"Invoke-RestMethod {url} -Method Post{key} -ContentType application/json -Body '{body}'"
+        return f"({call}).choices.message"
     key = ' -H "Authorization: Bearer $DOCTOR_API_KEY"' if endpoint.api_key else ""
-    example = f"curl {endpoint.url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
-    view.show(Serving(f"{endpoint.url}/v1", name, example, str(server.process.log_path)))
+    return f"curl {url}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
 
 
 def first_answer(server: Server, view: View) -> None:
