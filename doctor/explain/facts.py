@@ -243,7 +243,10 @@ def _words(command: str) -> tuple[str, ...]:
 
 
 def _runs(log: Log, engine: str | None, gpu_count: int | None) -> tuple[Seen[Run], ...]:
-    builds = [number for hit in log[_BUILD] if (number := _number(hit) or 0) > 1]
+    # A build counts the commits of its clone, so a shallow one is far too low: b7700 from conda-forge says 170.
+    # GGUF came after build 1000.
+    lowest = 1000 if log[_ARCHITECTURE] else 2
+    builds = [number for hit in log[_BUILD] if (number := _number(hit) or 0) >= lowest]
     programs = log[_PROGRAM]
     context = _number(log[_CONTEXT][-1]) if log[_CONTEXT] else None
 

@@ -72,7 +72,9 @@ def excuse(hit: Hit, log: Log, *, optional: bool = False) -> str | None:
             return why
     if log.between(_RETRY, line, line + 6) and says("alloc|memory", hit.text):
         return "The engine tried again with less memory."
-    if log.between(_CHAT, line, line) or (log[_CHAT] and says(_CHAT, hit.before)):
+    # Only the end of a long line is kept before a match, so the start of the prompt may be out of sight.
+    long_chat = len(hit.before) > 100 and log.between(_CHAT, line, line)
+    if long_chat or (log[_CHAT] and says(_CHAT, hit.before)):
         return "It is part of a prompt or of an answer."
     if log.between(_STOPPING, line - 4, line - 1) and says("killed|terminated|exit", hit.text):
         return "ollama stopped its own runner."

@@ -26,15 +26,17 @@ def _words(pattern: str) -> re.Pattern[str]:
 _OPEN = r"[\s\"'`*(]*"
 _FILLER = (
     r"(?: (?:an?|the|any|some|really|actually|even|just|using|running|run|in|on|inside|under|of|to|by|about|caused|due"
-    rf"|because|related|case|getting|seeing|CUDA|GPU|VRAM))*{_OPEN}$"
+    rf"|because|related|case|getting|seeing))*(?: CUDA| GPU)?{_OPEN}$"
 )
+# A denial ends at these words: "it does not use the GPU in Docker" says that there is Docker.
+_TURN = r"(?:and|but|why|because|except|only|just|in|inside|on|under|with|via|from|when|after|before|until|work)\b"
 _DENIAL = _words(
     r"(?:(?:^|\b(?:is|was|are|am|it's|I'm|that's|and|but|definitely|clearly|certainly|probably|also) )not"
-    r"|\b(?:is|was|are)n't|\bcan(?:'t|not) be|(?<![:=] )\bno|\bno (?:more|sign|longer)|\bnor|\bneither|\bwithout"
-    rf"|\boutside|\brather than|\binstead of|\bruled? out|\bnothing to do with){_FILLER}"
+    r"|\b(?:is|was|are)n't|\bcan(?:'t|not) be|(?<![:=] )\bno|\bno (?:more|sign|longer)|\bnever|\bnor|\bneither"
+    rf"|\bwithout|\boutside|\brather than|\binstead of|\bruled? out|\bnothing to do with){_FILLER}"
     r"|\b(?:(?:do|does|did|have|has)(?:n't| not)|never|no longer) (?:ever |even )?"
     r"(?:see|saw|seen|get|got|have|had|use|used|hit|show|say|report|print|think|believe|look|seem)"
-    rf"(?: (?!and\b|but\b|why\b|because\b|except\b|only\b|just\b)[\w']+){{0,4}}{_OPEN}$"
+    rf"(?: (?!{_TURN})[\w']+){{0,4}}{_OPEN}$"
 )
 _DENIAL_INSIDE = _words(r"\b(?:(?:it|this)(?: is|'s) not|I(?: am|'m) not|not (?:running )?out of|if you|I don't)\b")
 _DENIAL_AFTER = _words(

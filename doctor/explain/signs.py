@@ -98,7 +98,8 @@ _KERNEL = (
          fix="Install the headers of the running kernel and reinstall the driver with DKMS, so that it follows kernel updates."),
     Sign("driver.not-loaded", CAUSE, "likely", "NVIDIA's kernel module failed to build or to start.",
          r"Failed to (?:load|initialize) the NVIDIA kernel module|nvidia: (?:disagrees about version|version magic)"
-         r"|Bad return status for module build|module not found: \W*nvidia\W|NVRM: This PCI I/O region assigned"),
+         r"|Bad return status for module build|module not found: \W*nvidia\W"
+         r"|firmware load for nvidia/\S+ failed|NVRM: This PCI I/O region assigned"),
     Sign("driver.not-loaded", SYMPTOM, "likely", "NVIDIA's kernel module found no GPU that it could start.",
          r"NVIDIA probe routine failed|None of the NVIDIA devices were initialized|NVRM: No NVIDIA (?:devices probed|GPU found)"),
     Sign("device.lost", ERROR, "possible", "The driver could not bring the GPU up.", r"RmInitAdapter failed|rm_init_adapter failed",
@@ -161,6 +162,8 @@ _DRIVER = (
     Sign("driver.too-old", SYMPTOM, "possible", "The runtime asked the driver for a function that it did not find (error 500).",
          r"Error 500: named symbol not found", rivals=("container.no-gpu",),
          fix="Update the driver. With Docker Desktop or WSL2, update it and the container toolkit too: they pass the driver's files in."),
+    Sign("loader.stub", SYMPTOM, "possible", "A call to the driver failed, and the driver has no words for the error. The toolkit's stub has none for any.",
+         r"CUDA (?:driver )?error: \(null\)", rivals=("driver.too-old",)),
     Sign("loader.stub", CAUSE, "certain", "The toolkit's stub was loaded in place of the driver's library.",
          _cuda(Cuda.STUB_LIBRARY, r"driver is a stub library|STUB_?LIBRARY|stub version of (?:the )?(?:libnvidia-ml|nvml)"
                    r"|always run with libnvidia-ml\.so that is installed with your")),
@@ -181,7 +184,7 @@ _DRIVER = (
          r"nvidia-smi\W* (?:(?:command )?not found|is not recognized|executable file not found|No such file)"
          r"|(?:command not found|No such file or directory): \W*nvidia-smi", topic="no-driver"),
     Sign("driver.not-loaded", ERROR, "likely", "The driver's tools are installed, but its kernel module does not answer.",
-         _nvml(Nvml.DRIVER_NOT_LOADED, r"couldn\W+t communicate with the NVIDIA driver|Driver_?Not_?Loaded|DRIVER_NOT_LOADED|Driver Not Loaded"
+         _nvml(Nvml.DRIVER_NOT_LOADED, r"could(?:n\W+t| not) communicate with the NVIDIA driver|Driver_?Not_?Loaded|DRIVER_NOT_LOADED|Driver Not Loaded"
                   r"|kernel driver does not appear to be running|NVIDIA driver is not loaded"
                   r"|driver error: failed to process request|Failed to query NVIDIA devices"
                   r"|could not open the device file /dev/nvidiactl \(No such|cannot access \W*/dev/nvidia(?:ctl|\*)\W* No such"), topic="no-device"),
@@ -426,7 +429,8 @@ _MODEL = (
          r"|PytorchStreamReader failed|invalid load key|digest mismatch|Consistency check failed|tensor points outside GGUF"
          r"|tensor \S+ offset\+size.*exceeds file size|model file is too small|InvalidHeaderDeserialization"
          r"|(?:model|GGUF) file (?:is|appears) (?:truncated|corrupt)|computed checksums? did NOT match|gguf_init\w*: tensor \S+ has offset"
-         r"|tensor \S+ is missing from model|error loading model: read error"),
+         r"|tensor \S+ is missing from model|error loading model: read error|WeightsUnpickler error: Unsupported operand|without having git-lfs installed"
+         r"|corrupted parameter shard|could not parse ModelProto|ParseFromArray\(serialized"),
     Sign("model.corrupt", ERROR, "likely", "The model's header cannot be read.",
          r"gguf_init\w*: (?:failed to (?:read|seek)|tensor\x20|key\x20|duplicate|encountered|string length|number of|total number|bad GGUF|alignment)"
          r"|failed to read (?:key-value pairs|tensor (?:info|data))|tensor \S+ (?:has invalid data|is duplicated)", rivals=("model.unsupported",)),
@@ -444,7 +448,7 @@ _MODEL = (
     Sign("model.unsupported", ERROR, "likely", "The model's tensors or metadata are not what this version of the engine expects.",
          r"wrong number of tensors|error loading model.*(?:missing tensor|tensor \S+ not found)|has wrong (?:shape|type|array length)"
          r"|key not found in model|error loading model (?:hyperparameters|vocabulary)|required (?:metadata key|tensor) is missing"
-         r"|no module or parameter named|size mismatch for \S+: copying a param"
+         r"|no module or parameter named|size mismatch for \S+: copying a param|should not be \d+-dimensional"
          r"|ds4: .*(?:unexpected layout|do not share.*layout|unsupported.*type|expected.*tensor|table is missing)",
          rivals=("model.corrupt",)),
     Sign("model.corrupt", CRASH, "possible", "A file or a download ended too soon.",
@@ -495,7 +499,7 @@ _ENGINE = (
          unless=r"\bexcept\b|WARN"),
     Sign("engine.bug", AFTERMATH, "possible", "The engine failed in the middle of its own computation.",
          r"ds4\S*: .*(?:prefill|decode) failed|is invalid for input of size|Expected all tensors to be on the same device"
-         r"|shapes cannot be multiplied|must match the size of tensor|expected scalar type|ggml_metal\w*: error", rivals=("memory.vram",)),
+         r"|shapes cannot be multiplied|must match the size of tensor|expected scalar type|invalid logits id|ggml_metal\w*: error", rivals=("memory.vram",)),
     Sign("engine.bug", AFTERMATH, "possible", "The engine stopped on an error that it did not handle.",
          r"terminate called after throwing|terminating (?:due to|with) uncaught exception|<BOL>(?-i:panic): "),
     Sign("network.port", CAUSE, "likely", "Another program holds the port.",
@@ -507,7 +511,7 @@ _ENGINE = (
          r"|(?-i:[a-z]Error): |Failed to initialize NVML|Main process exited, code=(?:dumped|exited, status=[1-9])|fatal error"
          r"|ds4: .*(?:processing failed|aborting startup)|ds4-server: failed|Result = FAIL|EngineCore failed"
          r"|\.(?:c|cpp|cu|cuh|h)(?::\d+:\d+|\(\d+\)): error\b|error while handling argument"
-         r"|ds4\S*: (?:\w+\x20){0,5}(?:failed|capacity exceeded)|level=ERROR|\d\.\d\d\d\x20E\x20.*failed",
+         r"|ds4\S*: (?:\w+\x20){0,5}(?:failed|capacity exceeded)|level=ERROR|\d\.\d\d\d\]?\x20E\x20.*(?:failed|invalid|cannot|unable)",
          unless="WARN|falling back|context canceled|skipping", topic="crash"),
 )
 # fmt: on

@@ -25,12 +25,14 @@ _COLLECTIVE = r"NCCL INFO|is using nccl==|NCCL_P2P_DISABLE"
 _STUCK = r"\bhangs\b|\bhanging|\bstuck\b|\bdeadlocks\b|No available shared memory broadcast block"
 _CPU_BUFFER = r"\bCPU\w* (?:model )?buffer size|msg=\Wmodel weights\W device=CPU"
 _OFFLOADED = (
-    r"offloaded [1-9]\d*/|load_backend: loaded (?:CUDA|ROCm|Vulkan)|ggml_cuda_init: found|\b(?:CUDA|ROCm|Metal)\.0\."
+    r"offload(?:ed|ing) [1-9]\d*(?:/| repeating)|load_backend: loaded (?:CUDA|ROCm|Vulkan)|\b(?:CUDA|ROCm|Metal)\.0\."
+    r"|ggml_(?:cuda_init|init_cublas|vulkan): found|ggml_metal_\w*init|ggml_opencl"
 )
+_DECLINED = r"layers\.requested=0\b"
 _PLANNED = r"offload library=(?:cuda|rocm)|inference compute.*library=(?:cuda|rocm)"
 # The back ends that a build has loaded, as ollama and old llama.cpp list them, with none for a GPU.
 _CPU_ONLY = r"msg=system(?: CPU\.\S+)+ compiler=|\| BLAS = 0 \|"
-PATTERNS = (_CPU_BUFFER, _OFFLOADED, _PLANNED, _CPU_ONLY, _REFUSAL, _NOISE, _GARBLED, _COLLECTIVE, _STUCK)
+PATTERNS = (_CPU_BUFFER, _OFFLOADED, _DECLINED, _PLANNED, _CPU_ONLY, _REFUSAL, _NOISE, _GARBLED, _COLLECTIVE, _STUCK)
 
 
 def faults(log: Log, facts: Facts, *, failed: bool) -> Iterator[Lead]:
@@ -50,7 +52,7 @@ def wants_gpu(facts: Facts) -> bool | None:
 
 def _on_cpu(log: Log, facts: Facts) -> Lead | None:
     wanted = wants_gpu(facts)
-    if log[harmless.GPU_BUFFER] or log[_OFFLOADED] or wanted is False:
+    if log[harmless.GPU_BUFFER] or log[_OFFLOADED] or log[_DECLINED] or wanted is False:
         return None
     gpu = lines(*facts.gpus[:1], *log[_PLANNED][:1])
     if log[_CPU_ONLY] and (wanted or log[_PLANNED]):

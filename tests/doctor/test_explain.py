@@ -34,6 +34,7 @@ FILES = {
     "captured/cut-model": "model.corrupt",
     "captured/cut-header": "model.corrupt",
     "captured/healthy-cpu": "none",
+    "captured/healthy-gpu": "none",
 }
 ADVISORIES = shipped_advisories()
 OOM = "cudaMalloc failed: out of memory"
@@ -154,6 +155,12 @@ def test_case_5_gives_a_context_whose_last_row_does_not_overflow():
     assert (context // 2) * 152064 < 2**31 < (context // 2 + 1) * 152064
     assert read(text.replace("llama-cpp-3829", "llama-cpp-3901"))[0].advisory is None
     assert read(text.replace("32768", "8192"))[0].advisory is None
+
+
+def test_the_number_of_a_shallow_clone_is_not_taken_for_the_version():
+    facts = explain([log("captured/healthy-gpu")], ADVISORIES).facts
+    assert "build: 170 " in log("captured/healthy-gpu")
+    assert (facts.engine, facts.runs[0].value.version) == ("llama.cpp", None)
 
 
 def test_nvccs_one_message_gets_opposite_fixes():
