@@ -32,6 +32,11 @@ def folder(repo: str) -> Path:
     return root() / f"models--{repo.replace('/', '--')}"
 
 
+def git_id(text: str | None) -> str | None:
+    """`text`, if it is one. These become names of files, so nothing else that a server sends will do."""
+    return text if text and re.fullmatch("[0-9a-f]{40}", text) else None
+
+
 def used_space(repo: str) -> int:
     """By finished and unfinished downloads."""
     return sum(path.stat().st_size for path in folder(repo).rglob("*") if path.is_file() and not path.is_symlink())
@@ -74,7 +79,7 @@ def link(blob: Path, snapshot: Path) -> None:
 def name_main(repo: str, revision: str) -> None:
     """Lets other tools find the snapshot offline. A reference that they wrote is theirs, and stays."""
     reference = folder(repo) / "refs" / "main"
-    if not reference.exists():
+    if git_id(revision) and not reference.exists():
         write_atomically(reference, revision.encode())
 
 

@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from engine.models import cache
 from engine.models.header import Header, read_header
 from engine.models.model import HubFile
 from feed import download
@@ -26,17 +27,17 @@ from feed.progress import Progress
 
 MAX_DOCUMENT_BYTES = 20_000_000
 MAX_PAGES = 20
+_BRANCH = "main"
 _NEXT_PAGE = re.compile(r'<[^>?]*(\?[^>]*)>;\s*rel="next"')
 _SAFE_NAME = re.compile(r'(?!/)(?!(.*/)?\.)[^\x00-\x1f\\:*?"<>|]{1,240}')
 """Stays inside the snapshot's folder, on any platform."""
 _ELSEWHERE = "set HF_ENDPOINT to a mirror, or download the GGUF elsewhere and give its path to --model"
 
 T = TypeVar("T")
-_GitId = Annotated[str, Meta(pattern=r"^[0-9a-f]{40}\Z")]
 
 
 class _Revision(Struct):
-    sha: _GitId
+    sha: str | None = None
 
 
 class _Lfs(Struct):
@@ -46,7 +47,7 @@ class _Lfs(Struct):
 class _Entry(Struct):
     type: str
     path: str
-    oid: _GitId | None = None
+    oid: str | None = None
     size: Annotated[int, Meta(ge=0)] = 0
     lfs: _Lfs | None = None
 
@@ -83,7 +84,7 @@ def file_url(repo: str, revision: str, name: str) -> str:
 def listing(repo: str, progress: Progress) -> tuple[str, dict[str, HubFile]]:
     """The newest revision, and its files by name."""
     api = f"{endpoint()}/api/models/{repo}"
-    revision = _decode(_get(repo, f"{api}/revision/main", MAX_DOCUMENT_BYTES, progress).body, _Revision, repo).sha
+    revision = _revision(repo, api, progress)
     files, query = {}, "?recursive=true&expand=false"
     for _ in range(MAX_PAGES):
         reply = _get(repo, f"{api}/tree/{revision}{query}", MAX_DOCUMENT_BYTES, progress)
@@ -101,9 +102,21 @@ def listing(repo: str, progress: Progress) -> tuple[str, dict[str, HubFile]]:
     )
 
 
+def _revision(repo: str, api: str, progress: Progress) -> str:
+    """A mirror may serve listings and files alone. The branch then stands in, and the hashes still pin each file."""
+    try:
+        reply = _get(repo, f"{api}/revision/{_BRANCH}", MAX_DOCUMENT_BYTES, progress)
+    except Failure as failure:
+        answer = failure.__cause__ if isinstance(failure.__cause__, download.NetworkFailure) else failure
+        if isinstance(answer, download.NetworkFailure) and answer.status in (400, 404, 405, 501):
+            return _BRANCH
+        raise
+    return cache.git_id(_decode(reply.body, _Revision, repo).sha) or _BRANCH
+
+
 def _hub_file(entry: _Entry) -> HubFile:
     if entry.lfs is None:
-        return HubFile(entry.path, entry.size, blob=entry.oid)
+        return HubFile(entry.path, entry.size, blob=cache.git_id(entry.oid))
     try:
         return HubFile(entry.path, entry.size, msgspec.convert(entry.lfs.oid, Sha256))
     except msgspec.ValidationError:

@@ -52,6 +52,7 @@ class Hub:
         """A reply longer than this stops there, sets `stalled`, and waits for the hub's end."""
         self.stalled = threading.Event()
         self.ignore_range = False
+        self.names_revisions = True
         self.page_size = 3
         self._closing = threading.Event()
         self._blobs = {}
@@ -151,6 +152,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(403)
         allowed = repo.token is None or token == f"Bearer {repo.token}"
         if match.re is _API:
+            if match[2] == "revision" and not hub.names_revisions:
+                return self._reply(404)
             if match[2] == "revision":
                 return self._reply(200, body=json.dumps({"id": match[1], "sha": repo.revision}).encode())
             return self._send_page(hub, repo, int(parse_qs(url.query).get("cursor", ["0"])[0]), allowed)

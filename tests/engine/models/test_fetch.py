@@ -237,3 +237,13 @@ def test_an_unknown_or_ambiguous_quantisation_lists_what_there_is(hub):
 def test_a_mistyped_path_or_id_is_never_sent_to_the_hub(hub, spec):
     failure_of(lambda: resolve(spec, "deepseek"), BadInput)
     assert not hub.requests
+
+
+def test_a_mirror_with_only_listings_and_files_will_do(hub, model, tiny):
+    hub.names_revisions = False
+    path = fetch(model)
+    assert path.read_bytes() == tiny.read_bytes()
+    assert not (cache.folder(model.repo) / "refs").exists()
+    assert "has no a/b" in failure_of(lambda: resolve("a/b:Q4_K_M", None)).summary
+    hub.close()
+    assert fetch(resolve(SMALL, None)) == path
