@@ -32,6 +32,8 @@ class EngineStopped(Exception):
         super().__init__(what)
         self.log = log
         self.returncode = returncode
+        self.on_cpu = False
+        """It was kept off the GPU on purpose, which its log complains of."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from engine.adapters.registry import find_program
 from engine.api import ApiError, Endpoint
 from engine.environment import engine_environment, without_gpus
 from engine.models.plan import MemoryPlan
-from engine.process import TICK_SECONDS, Process, patiently, started
+from engine.process import TICK_SECONDS, EngineStopped, Process, patiently, started
 from engine.store import Install
 from feed.failures import Failure
 from feed.progress import Progress
@@ -39,6 +40,9 @@ class Runtime:
     @classmethod
     def of(cls, install: Install, base_env: Mapping[str, str], gpu_ids: Sequence[str]) -> "Runtime":
         adapter, program = find_program(install.offer.package, install.root)
+        if not os.access(program, os.X_OK):
+            # Many ways of making a zip record every file as plain data.
+            program.chmod(0o755)
         return cls(install, adapter, program, engine_environment(base_env, install, program, gpu_ids), len(gpu_ids))
 
     @property
@@ -89,8 +93,12 @@ class Runtime:
         argv = [str(command.program or self.program), *command.arguments]
         with started(argv, command.env, log_path, command.cwd) as process:
             server = Server(self, launch, process, _until(process, seconds, progress))
-            server.start()
-            yield server
+            try:
+                server.start()
+                yield server
+            except EngineStopped as stop:
+                stop.on_cpu = launch.backend == "cpu"
+                raise
 
 
 @dataclass

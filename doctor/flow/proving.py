@@ -151,9 +151,9 @@ def explaining(runtime: Runtime) -> Iterator[None]:
         from doctor.explain.reason import explain_text
 
         what = f"{runtime.label} {stop}."
-        causes = explain_text(stop.log, returncode=stop.returncode)
-        for cause in causes:
-            if cause.severity == "error" and cause.confidence != "possible":
+        for cause in explain_text(stop.log, returncode=stop.returncode):
+            asked_for = stop.on_cpu and cause.id == "engine.cpu-fallback"
+            if cause.severity == "error" and cause.confidence != "possible" and not asked_for:
                 raise Failure(cause.id, f"{what} {cause.summary}", cause.fix, cause.evidence) from stop
         ending = [line[:300] for line in stop.log.strip().splitlines()[-6:]]
         advice = f"Its logs are in {home() / 'logs'}. `doctor explain` on the newest ranks the possible causes."

@@ -2,6 +2,8 @@
 
 import signal
 import socket
+import tarfile
+from zipfile import ZipFile
 
 import pytest
 
@@ -240,3 +242,19 @@ def test_no_model_is_recommended_that_the_best_engine_cannot_load(cli, tmp_path)
     roomy = stand_in_driver(tmp_path, [{"card": "sm_90", "total_mib": 140_000, "free_mib": 140_000}])
     report = cli("setup", "--family", "deepseek", "--dry-run", "--json", env=roomy).json
     assert (report["selected"]["engine"], "v4" in report["plan"]["model"]["id"]) == ("llama.cpp", False)
+
+
+def test_a_program_that_lost_its_mode_in_a_zip_still_runs(site, tmp_path):
+    with tarfile.open(stand_in_package(tmp_path, "1", ["sm_89"])) as tar, ZipFile(tmp_path / "e.zip", "w") as packed:
+        for member in tar:
+            packed.writestr(member.name, tar.extractfile(member).read())
+    site.feed.publish(tmp_path / "e.zip")
+    assert (site.setup("--engine-only").code, site.run("status", "--verify").code) == (0, 0)
+
+
+def test_an_engine_that_dies_on_the_cpu_is_not_blamed_for_being_there(site):
+    site.plug_in()
+    site.publish("1", [], fault="exit")
+    failed = site.setup("--engine-only")
+    assert failed.errors == ["engine.failed"]
+    assert "a reason of its own" in failed.json["findings"][0]["evidence"][-1]
