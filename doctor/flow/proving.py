@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from doctor.examine import smoke_test
 from doctor.flow.events import Advanced, Passed, Skipped, Started, Step, Trying, View, note, progress
+from doctor.flow.fitting import memory_for, unsupported
 from doctor.flow.machine import Machine
-from doctor.flow.planning import memory_for, unsupported
 from engine import precompile
 from engine.models.model import Model
 from engine.models.plan import MemoryPlan

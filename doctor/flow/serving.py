@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from doctor.explain.command import warnings_for
 from doctor.flow.events import Advanced, Answered, Idle, Passed, Serving, Started, Token, View, note, progress
+from doctor.flow.fitting import memory_for
 from doctor.flow.machine import Machine
-from doctor.flow.planning import memory_for
 from doctor.flow.proving import Proven, explaining
 from doctor.flow.request import Listening
 from engine import servers

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from doctor.flow import serving
 from doctor.flow.events import Passed, Selected, Started, View, note
+from doctor.flow.fitting import narrowed, refusal
 from doctor.flow.machine import Machine, survey
-from doctor.flow.planning import narrowed, refusal
 from doctor.flow.proving import activated, first_proven, precompiling
 from engine.api import LOOPBACK, Endpoint, spare_port
 from engine.lifecycle import prune

@@ -1,0 +1,65 @@
+"""Whether a package can load a model and hold it on this machine, and the refusal when none can."""
+
+from msgspec.structs import replace
+
+from doctor.flow.machine import Machine
+from engine.adapters.registry import adapter_named
+from engine.models.model import Model
+from engine.models.plan import MemoryPlan
+from engine.models.plan import plan as plan_memory
+from engine.runtime import Runtime
+from feed.binaries.mentions import lacks_architecture
+from feed.catalog import Offer
+from feed.failures import Failure
+from feed.findings import Finding, Fix, errors
+from feed.selection import Candidate, Rejection, Selection
+
+
+def narrowed(selection: Selection, model: Model | None, machine: Machine, context: int | None) -> Selection:
+    """Without the packages that cannot load the model, or whose GPUs cannot hold it."""
+    if model is None or not selection.candidates:
+        return selection
+    obstacles = [(each, _obstacle(each, model, machine, context)) for each in selection.candidates]
+    kept = tuple(each for each, obstacle in obstacles if obstacle is None)
+    dropped = [(each, obstacle) for each, obstacle in obstacles if obstacle]
+    if not dropped:
+        return selection
+    settled = [each.offer for each, _ in dropped] + [each.offer for each in kept[:1]]
+    rejected = [Rejection(each.offer, obstacle.summary, obstacle.id, each.fits) for each, obstacle in dropped]
+    rejected += [each for each in selection.rejected if each.offer not in settled]
+    findings = selection.findings if kept else (dropped[0][1],)
+    return replace(selection, candidates=kept, rejected=tuple(rejected), findings=findings)
+
+
+def memory_for(candidate: Candidate, model: Model, machine: Machine, context: int | None) -> MemoryPlan:
+    return plan_memory(model, machine.target_for(candidate), context=context)
+
+
+def refusal(selection: Selection, machine: Machine) -> Failure:
+    """With a broken GPU, "no package fits" is only the consequence."""
+    if not machine.faults or any(each.id.startswith(("memory.", "model.")) for each in selection.findings):
+        return Failure.of(*selection.findings)
+    cause, *others = machine.faults
+    if selection.cpu_would_fit:
+        cause = replace(cause, fix=replace(cause.fix, text=f"{cause.fix.text} Until then, --allow-cpu uses the CPU."))
+    return Failure.of(cause, *others)
+
+
+def unsupported(offer: Offer, model: Model, installed: Runtime | None = None) -> Finding | None:
+    """Why the package cannot load the model, as far as its catalog entry, or its `installed` files, tell."""
+    adapter = installed.adapter if installed else adapter_named(offer.package.engine)
+    known, architecture = offer.package.needs.model_archs, model.shape.architecture
+    if known is not None:
+        unknown = architecture not in known
+    else:
+        unknown = installed is not None and lacks_architecture(installed.install.root, architecture)
+    reason = f"it does not know the model architecture {architecture}" if unknown else adapter.refusal(model)
+    if reason is None:
+        return None
+    summary = f"{offer.package.label} cannot load {model.title}: {reason}."
+    return Finding("model.unsupported", "error", summary, fix=Fix(adapter.refusal_advice))
+
+
+def _obstacle(candidate: Candidate, model: Model, machine: Machine, context: int | None) -> Finding | None:
+    too_large = errors(memory_for(candidate, model, machine, context).findings)
+    return unsupported(candidate.offer, model) or next(iter(too_large), None)
