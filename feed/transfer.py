@@ -165,6 +165,7 @@ class _Transfer:
             if self.done + len(chunk) > self.limit:
                 raise self._mismatch(f"more than {self.limit:,} bytes")
             self.file.write(chunk)
+            self.file.flush()  # Another process that waits for this file reads the progress from its size.
             self.digest.update(chunk)
             self.done += len(chunk)
             self._report()
