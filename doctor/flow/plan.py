@@ -46,4 +46,6 @@ class Plan(Struct, frozen=True, kw_only=True):
         parts = f" (engine {size(self.engine_download)}, model {size(self.model_download)})" if self.model else ""
         rows.append(("Download", f"{about}{size(self.download)}{parts}" if self.download else "nothing"))
         rows += [("Disk", f"{size(count)} in {folder}") for folder, count in self.disk.items()]
+        if others := [each.offer.package.download_size for each in self.selection.candidates[1:]]:
+            rows.append(("If it fails", f"up to {len(others)} more tried, at most {size(max(others))} each"))
         return rows

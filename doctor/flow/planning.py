@@ -22,7 +22,7 @@ from feed.catalog import Offer
 from feed.download import missing_bytes
 from feed.failures import BadInput, Failure, Untrusted
 from feed.findings import Finding
-from feed.selection import Selection, same_name, select
+from feed.selection import Candidate, Selection, same_name, select
 from feed.text import size
 from feed.trust import registry
 
@@ -43,6 +43,13 @@ def make_plan(request: Request, machine: Machine, state: State, store: Store, vi
     note(view, *plan.selection.findings, *(plan.memory.findings if plan.memory else ()))
     view.show(Planned(plan))
     return plan
+
+
+def with_fallback(plan: Plan, candidate: Candidate, request: Request, machine: Machine, store: Store) -> Plan:
+    """The plan for a later candidate, which has its own size, GPUs and flags, and must leave room for the model too."""
+    candidates = plan.selection.candidates
+    selection = replace(plan.selection, candidates=candidates[candidates.index(candidate) :], rejected=())
+    return _costed(selection, plan.model, request, machine, store)
 
 
 def require_trust(plan: Plan, request: Request, view: View) -> None:
@@ -156,14 +163,18 @@ def _plan(
     view.show(Selected(selection))
     if selection.selected is None:
         raise refusal(selection, machine)
-    offer = selection.selected.offer
-    model = None if request.engine_only else model
+    return _costed(selection, None if request.engine_only else model, request, machine, store)
+
+
+def _costed(selection: Selection, model: Model | None, request: Request, machine: Machine, store: Store) -> Plan:
+    candidate = selection.candidates[0]
+    offer = candidate.offer
     engine_space = store.needed_space(offer)
     disk = fetch.needed_space(model) if model else {}
     if engine_space:
         disk[store.root] = disk.get(store.root, 0) + engine_space
     _require_disk(disk)
-    memory = memory_for(selection.selected, model, machine, request.context) if model else None
+    memory = memory_for(candidate, model, machine, request.context) if model else None
     return Plan(
         selection=selection,
         family=request.family or (model.family if model else None),

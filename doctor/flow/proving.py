@@ -1,7 +1,7 @@
 """Steps 3 to 5: install a package, smoke-test its GPUs and prove its engine. If one fails, the next is tried."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -43,12 +43,18 @@ def first_proven(
     store: Store,
     view: View,
     context: int | None,
+    admit_fallback: Callable[[Candidate], None] = lambda _: None,
 ) -> Proven:
-    """The best package that passes every proof, committed to the store but not yet active."""
+    """The best package that passes every proof, committed to the store but not yet active.
+
+    `admit_fallback` sees each package but the first before it is downloaded, and may fail it.
+    """
     first_failure: Failure | None = None
     for candidate in candidates:
         view.show(Trying(candidate))
         try:
+            if first_failure:
+                admit_fallback(candidate)
             return _install_and_prove(candidate, machine, model, store, view, context)
         except Failure as failure:
             if isinstance(failure, Untrusted) or failure.finding.id in _NOT_THE_PACKAGE:

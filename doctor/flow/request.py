@@ -32,3 +32,7 @@ class Request(Struct, frozen=True, kw_only=True):
     precompile: bool = True
     listening: Listening = Listening()
     flags: tuple[str, ...] = ()
+
+    @property
+    def ends_serving(self) -> bool:
+        return self.serve and not (self.engine_only or self.dry_run)

@@ -1,17 +1,19 @@
 """`setup`: the six steps in order."""
 
 import contextlib
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from doctor.flow import serving
-from doctor.flow.events import Passed, Question, Started, View, note, progress
-from doctor.flow.machine import survey
+from doctor.flow.events import Passed, Planned, Question, Started, View, note, progress
+from doctor.flow.machine import Machine, survey
 from doctor.flow.plan import Plan
-from doctor.flow.planning import make_plan, require_trust
-from doctor.flow.proving import activated, first_proven, precompiling
+from doctor.flow.planning import make_plan, require_trust, with_fallback
+from doctor.flow.proving import Proven, activated, first_proven, precompiling
 from doctor.flow.request import Request
 from engine.adapters.registry import adapter_named
+from engine.api import Endpoint
 from engine.lifecycle import prune
 from engine.models.fetch import fetch
 from engine.models.model import Model
@@ -20,52 +22,42 @@ from engine.store import Store
 from feed.failures import BadInput, Failure
 from feed.files import home
 from feed.findings import Fix
+from feed.selection import Candidate
 from feed.text import size
 
 
 def run_setup(request: Request, view: View) -> None:
     """When it serves, it ends only by an exception: the user's stop, or a failure."""
     store = Store(home())
-    serves = request.serve and not (request.engine_only or request.dry_run)
     with contextlib.ExitStack() as server_lifetime:
         with contextlib.nullcontext() if request.dry_run else store.lock():
             before = _read_or_set_aside(request, view)
             request = _as_before(request, before, store)
             endpoint = serving.endpoint_for(request.listening, before.port, request.flags)
-            if serves:
+            if request.ends_serving:
                 endpoint = serving.free_endpoint(endpoint, request.listening, view)
             machine = survey(view)
             plan = make_plan(request, machine, before, store, view)
-            if serves:
-                serving.require_key_support(adapter_named(plan.candidate.offer.package.engine), endpoint)
+            _require_key_support(plan.candidate, request, endpoint)
             require_trust(plan, request, view)
             if request.dry_run:
                 return
             _require_consent(plan, view)
 
-            proven = first_proven(plan.selection.candidates, machine, plan.model, store, view, request.context)
-            state = activated(before, proven, machine, request.feed, request.precompile, request.flags)
-            state = replace(state, port=request.listening.port or before.port, family=plan.family or before.family)
-            if plan.model:
-                with precompiling(proven, machine, view, wanted=request.precompile):
-                    state = replace(state, model=_fetch(plan.model, request, before, view), family=plan.family)
+            proven = _prove(plan, request, endpoint, machine, store, view)
+            state = _completed(plan, proven, request, machine, before, view)
+            server = None
             # Written before the server starts, so that whoever can reach it can also start it again.
-            write_state(home(), state)
-            if not plan.model and (step := proven.runtime.adapter.next_step(proven.runtime.program)):
-                note(view, step)
-            if serves and state.model:
-                try:
-                    started = serving.running(proven, machine, state.model, endpoint, request.flags, view)
-                    with contextlib.ExitStack() as starting:
-                        server = starting.enter_context(started)
-                        serving.announce(server, view)
-                        serving.first_answer(server, view)
-                        server_lifetime.enter_context(starting.pop_all())
-                except Failure:
-                    write_state(home(), before)
-                    raise
+            with _on_trial(state, before):
+                if request.ends_serving and state.model:
+                    # The download may have taken hours, in which another program can have taken the port.
+                    endpoint = serving.free_endpoint(endpoint, request.listening, view)
+                    running = serving.running(proven, machine, state.model, endpoint, request.flags, view)
+                    server = server_lifetime.enter_context(running)
+                    serving.announce(server, view)
+                    serving.first_answer(server, view)
             prune(store, state)
-        if serves:
+        if server:
             serving.watch(server, view)
 
 
@@ -102,6 +94,42 @@ def _require_consent(plan: Plan, view: View) -> None:
             "Nothing was installed: without a terminal to ask in, setup needs --yes.",
             "Add --yes to carry out this plan, or --dry-run only to see it.",
         )
+
+
+def _require_key_support(candidate: Candidate, request: Request, endpoint: Endpoint) -> None:
+    if request.ends_serving:
+        serving.require_key_support(adapter_named(candidate.offer.package.engine), endpoint)
+
+
+def _prove(plan: Plan, request: Request, endpoint: Endpoint, machine: Machine, store: Store, view: View) -> Proven:
+    def admit(fallback: Candidate) -> None:
+        _require_key_support(fallback, request, endpoint)
+        view.show(Planned(with_fallback(plan, fallback, request, machine, store)))
+
+    return first_proven(plan.selection.candidates, machine, plan.model, store, view, request.context, admit)
+
+
+def _completed(plan: Plan, proven: Proven, request: Request, machine: Machine, before: State, view: View) -> State:
+    """Fetch the model, and give the state in which the proven engine serves it."""
+    state = activated(before, proven, machine, request.feed, request.precompile, request.flags)
+    state = replace(state, port=request.listening.port or before.port)
+    if plan.model is None:
+        if step := proven.runtime.adapter.next_step(proven.runtime.program):
+            note(view, step)
+        return replace(state, family=plan.family or before.family)
+    with precompiling(proven, machine, view, wanted=request.precompile):
+        return replace(state, family=plan.family, model=_fetch(plan.model, request, before, view))
+
+
+@contextlib.contextmanager
+def _on_trial(state: State, before: State) -> Iterator[None]:
+    """Make `state` the active one, and take that back if the block fails. A stop by the user is no failure."""
+    write_state(home(), state)
+    try:
+        yield
+    except Exception:
+        write_state(home(), before)
+        raise
 
 
 def _fetch(model: Model, request: Request, before: State, view: View) -> Served:

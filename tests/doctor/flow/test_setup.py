@@ -6,6 +6,7 @@ import tarfile
 from zipfile import ZipFile
 
 import pytest
+from msgspec.structs import replace
 
 from engine.models.families import FAMILIES
 from tests.support.hub import Hub
@@ -258,3 +259,34 @@ def test_an_engine_that_dies_on_the_cpu_is_not_blamed_for_being_there(site):
     failed = site.setup("--engine-only")
     assert failed.errors == ["engine.failed"]
     assert "a reason of its own" in failed.json["findings"][0]["evidence"][-1]
+
+
+def test_a_fallback_is_announced_and_must_fit_the_disk_before_it_is_fetched(site, tmp_path):
+    site.publish("2", fault="wrong")
+    large = replace(site.publish("1"), unpacked_size=1 << 55)
+    with site.feed.opened() as feed:
+        others = tuple(package for package in feed.catalog.packages if package.version != "1")
+        feed.publish(replace(feed.catalog, packages=(*others, large)))
+    failed = site.setup("--model", site.model)
+    assert "up to 1 more tried" in failed.err
+    assert (failed.errors, warnings(failed.json)) == (["memory.disk"], ["engine.wrong-result"])
+    assert "HF_HOME" in failed.json["findings"][0]["fix"]["text"]
+
+
+def test_a_fallback_gets_its_own_plan_and_one_that_would_ignore_the_key_is_not_fetched(site, tmp_path):
+    site.publish("3", fault="wrong")
+    site.feed.publish(stand_in_package(tmp_path, "2", ["sm_89"]), engine="ollama", version="2")
+    site.publish("1", [])
+    options = ("--feed", "local", "--yes", "--model", site.model, "--allow-cpu", "--api-key", "secret")
+    with site.started("setup", *options) as setup:
+        report = setup.report()
+        assert "Fetching ollama" not in setup.stop(signal.SIGTERM).err
+    assert warnings(report) == ["engine.wrong-result", "input.usage"]
+    assert (report["selected"]["version"], report["plan"]["memory"]["kind"]) == ("1", "cpu")
+
+
+def test_a_file_error_at_the_servers_start_leaves_the_previous_install_active(site, doctor_home):
+    site.publish("1")
+    (doctor_home / "servers").write_text("in the way")
+    failed = site.setup("--model", site.model)
+    assert (failed.errors, site.versions) == (["state.unwritable"], [None, None])
