@@ -15,6 +15,7 @@ from typing import TypeVar
 import psutil
 
 from engine.driver.process import describe_exit
+from engine.windows import prepare_for_engines
 from feed.progress import Progress
 
 T = TypeVar("T")
@@ -68,6 +69,7 @@ def started(argv: Sequence[str], env: Mapping[str, str], log_path: Path, cwd: Pa
 
     It joins that group before it runs, so there is no moment at which a SIGKILL of this process would leave it behind.
     """
+    prepare_for_engines()
     log_path.parent.mkdir(parents=True, exist_ok=True)
     log_path.write_bytes(b"")
     watchdog_script = str(Path(__file__).with_name("watchdog.py"))

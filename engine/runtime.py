@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,7 +50,6 @@ class Runtime:
 
     def usage(self, log_path: Path, progress: Progress) -> str:
         """Ask for `--help`, which is also the first sign that the program loads at all."""
-        _forbid_error_dialogs()
         with started([str(self.program), "--help"], self.env, log_path) as process:
             # Some programs print their usage and exit 1 or 2; the loader's failure is 127.
             if patiently(process.child.wait, _until(process, _USAGE_SECONDS, progress)) not in (0, 1, 2):
@@ -153,14 +151,6 @@ class Server:
             "`setup --allow-cpu` accepts the CPU when no GPU package works.",
             evidence,
         )
-
-
-def _forbid_error_dialogs() -> None:
-    """Or Windows holds an engine that crashed or lacks a DLL until someone clicks. Children inherit the setting."""
-    if sys.platform == "win32":
-        import ctypes
-
-        ctypes.windll.kernel32.SetErrorMode(0x8003)
 
 
 def _until(process: Process, seconds: float, progress: Progress) -> Progress:
