@@ -8,6 +8,7 @@ from typing import TypeVar
 import msgspec
 
 from feed.failures import BadInput, NewerFormat
+from feed.renaming import rename
 from feed.text import size
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ def write_atomically(path: Path, data: bytes) -> None:
             stream.write(data)
             stream.flush()
             os.fsync(stream.fileno())
-        draft.replace(path)
+        rename(draft, path)
     finally:
         draft.unlink(missing_ok=True)
 
