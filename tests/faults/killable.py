@@ -18,7 +18,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.cli import Result
+from tests.support.cli import Cli, Result
 
 # Imported once, which is what makes hundreds of runs affordable.
 MODULES = (
@@ -32,22 +32,33 @@ MODULES = (
 class Forks:
     server: subprocess.Popen
     scratch: Path
+    pid: int = 0
 
-    def start(self, *arguments, step=None, delay=0):
-        order = {"arguments": [*map(str, arguments), "--json"], "step": step, "delay": delay}
+    def start(self, *arguments, env, cwd, step=None, delay=0):
+        # A killed run cannot delete its temporary files.
+        env = {**os.environ, "TMPDIR": str(self.scratch), **env}
+        order = {"arguments": [*map(str, arguments)], "env": env, "cwd": str(cwd), "step": step, "delay": delay}
         for name in ("out", "err", "steps"):
             (self.scratch / name).write_bytes(b"")
         print(json.dumps(order), file=self.server.stdin, flush=True)
-        return int(self.server.stdout.readline())
+        self.pid = int(self.server.stdout.readline())
+        return self.pid
 
     def read(self, name):
-        return (self.scratch / name).read_text()
+        return (self.scratch / name).read_bytes().decode()
 
     def finish(self):
-        return Result(int(self.server.stdout.readline()), self.read("out"), self.read("err"))
+        try:
+            code = int(self.server.stdout.readline())
+        except BaseException:
+            # A test that runs out of time must not leave its answer for the next one.
+            os.kill(self.pid, signal.SIGKILL)
+            self.server.stdout.readline()
+            raise
+        return Result(code, self.read("out"), self.read("err"))
 
-    def run(self, *arguments, **point):
-        self.start(*arguments, **point)
+    def run(self, *arguments, **order):
+        self.start(*arguments, **order)
         return self.finish()
 
     @property
@@ -56,11 +67,25 @@ class Forks:
         return self.read("steps").splitlines()
 
 
+@dataclass
+class QuickCli(Cli):
+    """Spares a command Python's start-up, unless it runs under a prefix."""
+
+    forks: Forks
+
+    def __call__(self, *arguments, env=None, prefix=()):
+        if prefix:
+            return super().__call__(*arguments, env=env, prefix=prefix)
+        result = self.forks.run(*arguments, env=env or {}, cwd=self.cwd)
+        assert "[tool.bug]" not in result.err, result.err
+        return result
+
+
 @contextlib.contextmanager
-def forks(env):
+def serving_forks():
     with tempfile.TemporaryDirectory() as scratch:
-        # A killed run cannot delete its temporary files. And a fork must not lose threads that it counts on.
-        env = {**os.environ, **env, "TMPDIR": scratch, "OPENBLAS_NUM_THREADS": "1"}
+        # A fork must not lose threads that it counts on.
+        env = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
         command, root = [sys.executable, "-m", __name__, scratch], Path(__file__).parents[2]
         with subprocess.Popen(
             command, cwd=root, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -72,9 +97,14 @@ def _die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _run(scratch, arguments, step, delay):
+def _run(scratch, arguments, env, cwd, step, delay):
     from doctor.cli import main
 
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(cwd)
+    tempfile.tempdir = None
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for descriptor, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(scratch / name, os.O_WRONLY), descriptor)
     journal, home = os.open(scratch / "steps", os.O_WRONLY | os.O_APPEND), os.environ["DOCTOR_HOME"]
@@ -102,6 +132,7 @@ def _run(scratch, arguments, step, delay):
     except SystemExit as ending:
         if step is not None:
             _die()  # The delay outlasted the work.
+        sys.stdout.flush()
         os._exit(ending.code)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.faults.killable import Forks, forks
+from tests.faults.killable import Forks
 from tests.support.cli import Result
 from tests.support.serving import chat
 
@@ -32,6 +32,9 @@ class Scene:
     home: Path
     command: tuple = ()
 
+    def run(self, *arguments, **point):
+        return self.cli.run(*arguments, "--json", env=self.site.env, cwd=self.site.scratch, **point)
+
     def prepare(self, action):
         """The versions before and after. Each engine answers with its own."""
         setup = ("setup", "--feed", "local", "--yes", "--model", self.site.model, "--no-serve")
@@ -40,7 +43,7 @@ class Scene:
         for version in releases:
             self.site.publish(version, ["compute_80"], answer=[version])
             if version != releases[-1] or action == "rollback":
-                assert self.cli.run(*setup).code == 0
+                assert self.run(*setup).code == 0
         self.command = setup if action == "install" else (action,)
         shutil.copytree(self.home, self.site.scratch / "before")
         return {"install": (None, "3"), "update": ("2", "3"), "rollback": ("3", "2")}[action]
@@ -50,12 +53,12 @@ class Scene:
         shutil.copytree(self.site.scratch / "before", self.home)
 
     def active(self):
-        status = self.cli.run("status", "--verify")
+        status = self.run("status", "--verify")
         assert status.code == 0, status
         return status.json["active"] and status.json["active"]["version"]
 
     def answer(self):
-        pid = self.cli.start("serve", "--port", self.site.port)
+        pid = self.cli.start("serve", "--port", self.site.port, "--json", env=self.site.env, cwd=self.site.scratch)
         try:
             while not self.cli.read("out").endswith("\n}\n"):
                 assert psutil.pid_exists(pid), self.cli.read("err")
@@ -73,7 +76,7 @@ class Scene:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get("TMPDIR") == str(self.cli.scratch) and process.pid != self.cli.server.pid:
+                if process.environ().get("TMPDIR") == str(self.cli.scratch):
                     found.append(process)
         deadline = time.monotonic() + 15
         while any(map(_command_of, found)) and time.monotonic() < deadline:
@@ -92,16 +95,15 @@ def _command_of(process):
 
 
 @pytest.fixture
-def scene(site, web, doctor_home):
-    with forks(site.env) as cli:
-        yield Scene(site, cli, doctor_home)
+def scene(site, web, forks, doctor_home):
+    return Scene(site, forks, doctor_home)
 
 
 @pytest.mark.parametrize("action", SHARES)
 def test_after_a_kill_the_old_or_the_new_engine_works_and_a_rerun_completes(scene, action):
     old, new = scene.prepare(action)
     scene.reset()
-    assert scene.cli.run(*scene.command).code == 0
+    assert scene.run(*scene.command).code == 0
     steps, chance, outcomes = len(scene.cli.steps), random.Random(action), Counter()
     count = round(KILLS * SHARES[action])
     for number in range(count):
@@ -109,7 +111,7 @@ def test_after_a_kill_the_old_or_the_new_engine_works_and_a_rerun_completes(scen
         step = int((number + chance.random()) * steps / count)
         point = {"step": step, "delay": chance.choice([0, 10 ** chance.uniform(-4, -1)])}
         scene.reset()
-        assert scene.cli.run(*scene.command, **point).code == -signal.SIGKILL
+        assert scene.run(*scene.command, **point).code == -signal.SIGKILL
         where = (point, scene.cli.steps[-3:])
         assert scene.strays() == [], where
         active = scene.active()
@@ -118,7 +120,7 @@ def test_after_a_kill_the_old_or_the_new_engine_works_and_a_rerun_completes(scen
         outcomes[active] += 1
         # A rollback that got through is complete, and another would undo it.
         if (action, active) != ("rollback", new):
-            rerun = scene.cli.run(*scene.command)
+            rerun = scene.run(*scene.command)
             assert (rerun.code, scene.active()) == (0, new), (where, rerun)
             assert list(scene.home.glob("staging/*")) == [], where
     assert scene.answer() == new
@@ -128,10 +130,10 @@ def test_after_a_kill_the_old_or_the_new_engine_works_and_a_rerun_completes(scen
 def test_a_kill_just_as_the_engine_starts_does_not_leave_it_running(scene):
     scene.prepare("install")
     scene.reset()
-    scene.cli.run(*scene.command)
+    scene.run(*scene.command)
     # The first start only asks for its usage.
     step = [number for number, what in enumerate(scene.cli.steps) if "started llama-server" in what][1]
     scene.reset()
-    scene.cli.run(*scene.command, step=step)
+    scene.run(*scene.command, step=step)
     assert "started llama-server" in scene.cli.steps[-1]
     assert scene.strays() == []
