@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from doctor.checks import advice, facts, kernel_side, loader, platforms, visibility
 from doctor.checks.advice import finding
-from doctor.checks.statuses import Cuda, doing
+from doctor.checks.statuses import Cuda, doing, named
 from doctor.search_path import SONAMES, name_of
 from doctor.snapshot import Snapshot
 from engine.driver.records import Device, Fault
@@ -19,6 +19,7 @@ DISABLE_JIT = ("CUDA_DISABLE_PTX_JIT", "CUDA_DISABLE_JIT")
 
 _NONE_COUNTED = Fault(stage="count", kind="error", call="cuDeviceGetCount", status=Cuda.NO_DEVICE.value)
 _PROHIBITED = 2  # A compute mode, in both CUDA's and NVML's numbering.
+_ROOM_FOR_A_CONTEXT = 1 << 30  # bytes
 
 Rule = Callable[[Snapshot, Fault], Finding | None]
 
@@ -119,6 +120,20 @@ def _busy(snapshot: Snapshot, fault: Fault, device: Device | None = None) -> Fin
     )
 
 
+def _out_of_memory(snapshot: Snapshot, fault: Fault) -> Finding | None:
+    """Before there is a context, what CUDA asks for is mostly address space."""
+    if fault.status != Cuda.OUT_OF_MEMORY:
+        return None
+    evidence = facts.fault_lines(snapshot, fault)
+    free = [card.vram_free for card in snapshot.nvml.cards]
+    if free and all((amount or 0) > _ROOM_FOR_A_CONTEXT for amount in free):
+        summary = "CUDA runs out of memory as it starts, though the GPU has room."
+        fix = "Lift any limit on address space (`ulimit -v`, systemd's LimitAS), and free some RAM."
+        return finding("memory.host", summary, evidence, fix)
+    fix = "Stop the programs that fill the GPU. If none does, lift any limit on address space (`ulimit -v`)."
+    return finding("memory.vram", "CUDA runs out of memory as it starts.", evidence, fix, ["nvidia-smi"])
+
+
 def _too_old(snapshot: Snapshot, fault: Fault) -> Finding | None:
     if fault.status not in (Cuda.INSUFFICIENT_DRIVER, Cuda.CALL_REQUIRES_NEWER_DRIVER, Cuda.UNSUPPORTED_PTX_VERSION):
         cuda = facts.cuda_version(snapshot)
@@ -141,7 +156,8 @@ def unexplained(snapshot: Snapshot, fault: Fault, where: str = "") -> Finding:
         "crash": ("driver.crash", f"crashed ({fault.detail})"),
         "hang": ("driver.hang", "hung"),
     }
-    id, outcome = outcomes.get(fault.kind, ("driver.error", "failed"))
+    status = f" with {named(fault.status)}" if fault.status else ""
+    id, outcome = outcomes.get(fault.kind, ("driver.error", f"failed{status}"))
     if fault.stage == "start":
         summary = f"The probe {outcome} before it reached the driver: a program cannot start in this environment."
         linux = snapshot.host.platform.startswith("linux")
@@ -187,6 +203,7 @@ _START_RULES: tuple[Rule, ...] = (
     kernel_side.mig_without_instance,
     _probably_hidden,
     _busy,
+    _out_of_memory,
     _too_old,
     _last_resort,
 )
@@ -255,6 +272,21 @@ def _jit_cause(snapshot: Snapshot, device: Device, fault: Fault) -> Finding | No
         )
     if (is_jit_fault(snapshot, fault) or fault.kind == "wrong") and (cause := loader.foreign_jit(snapshot, fault)):
         return cause
+    if fault.status == Cuda.NO_BINARY_FOR_GPU and fault.call == "cuModuleLoadData":
+        return finding(
+            "arch.no-kernel-image",
+            f"The driver makes no code for {facts.gpu_name(device)} from portable PTX: it may be older than the GPU.",
+            evidence,
+            advice.reinstall_driver(snapshot),
+            advice.command(snapshot, "driver"),
+        )
+    if fault.status == Cuda.INVALID_PTX:
+        return finding(
+            "jit.mismatch",
+            "The driver's JIT compiler refuses valid PTX, so its library is damaged or incomplete.",
+            [*evidence, *facts.loader_lines(snapshot, "jit")],
+            *advice.restore_libraries(snapshot),
+        )
     if fault.status != Cuda.JIT_COMPILER_NOT_FOUND:
         return None
     jit = facts.loaded(snapshot, "jit")

@@ -179,7 +179,8 @@ def uvm(snapshot: Snapshot, fault: Fault) -> Finding | None:
     host, modules, nodes = snapshot.host, snapshot.kernel.modules, facts.nvidia_nodes(snapshot)
     if host.wsl or host.jetson or not host.platform.startswith("linux") or not facts.has_nvidia(snapshot):
         return None
-    if fault.status not in (Cuda.UNKNOWN, Cuda.NOT_INITIALIZED):
+    unseen = fault.status == Cuda.NO_DEVICE and any(not card.status for card in snapshot.nvml.cards)
+    if not unseen and fault.status not in (Cuda.UNKNOWN, Cuda.NOT_INITIALIZED):
         return None
     evidence = [*facts.fault_lines(snapshot, fault), *facts.nvml_lines(snapshot)]
     there = " on the host, and restart the container" if host.container else ""
@@ -194,6 +195,8 @@ def uvm(snapshot: Snapshot, fault: Fault) -> Finding | None:
             f"Load the module and create its node{there}.",
             ["sudo modprobe nvidia_uvm", "sudo nvidia-modprobe -u -c 0"],
         )
+    if unseen:
+        return None
     if fault.status == Cuda.NOT_INITIALIZED:
         summary = "CUDA does not start; the likely cause is the HMM support of the nvidia_uvm module."
         option = " uvm_disable_hmm=1"
