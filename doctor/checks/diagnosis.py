@@ -123,7 +123,7 @@ def _with_cure(snapshot: Snapshot, cause: Finding, kept: list[Trial], proven: bo
     places = snapshot.subject.set_in
     cause = replace(cause, evidence=(*cause.evidence, *(f"{n} is set in {places[n]}" for n in change if n in places)))
     if not proven:
-        text = f"{cause.fix.text} A trial with {words} got past this fault, but ran no kernel."
+        text = f"{cause.fix.text} A trial with {words} got past this fault, but no kernel gave right answers."
         return replace(cause, fix=Fix(text, commands, change))
     if snapshot.subject.service:
         how = "The commands below give that to the service."

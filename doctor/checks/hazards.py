@@ -21,8 +21,10 @@ _LOW_VRAM = 0.1  # of the whole
 def hazards(snapshot: Snapshot) -> Iterator[Finding]:
     if any(device.passed for device in snapshot.cuda.devices):
         yield from _peers(snapshot)
-        yield from _other_cards(snapshot)
         yield from _nvml(snapshot)
+    # These stay true once the fault that stopped the kernel is mended.
+    if snapshot.cuda.devices:
+        yield from _other_cards(snapshot)
         yield from _age(snapshot)
         yield from _vram(snapshot)
     yield from _strays(snapshot)
@@ -44,7 +46,7 @@ def _peers(snapshot: Snapshot) -> Iterator[Finding]:
 
 
 def _other_cards(snapshot: Snapshot) -> Iterator[Finding]:
-    """Cards that CUDA does not show, beside one that works."""
+    """Cards that CUDA does not show, beside one that it does."""
     if lost := kernel_side.lost(snapshot, None):
         yield lost
     elif not snapshot.host.container and (unsupported := kernel_side.unsupported_card(snapshot, None)):
@@ -83,7 +85,7 @@ def _age(snapshot: Snapshot) -> Iterator[Finding]:
         yield finding(
             "driver.too-old",
             f"The driver supports only CUDA {hardware.dotted(cuda)}, and current engine builds need CUDA 12 or later.",
-            [f"driver {facts.driver_version(snapshot) or 'of unknown version'}", "the kernel itself ran correctly"],
+            [f"driver {facts.driver_version(snapshot) or 'of unknown version'}"],
             advice.reinstall_driver(snapshot) + meanwhile,
             advice.command(snapshot, "driver"),
             "warning",
