@@ -2,7 +2,7 @@
 
 import re
 
-from doctor.checks.statuses import fault_line
+from doctor.checks.statuses import Cuda, fault_line
 from doctor.search_path import SONAMES, WSL_STORE, entries, folder_of, kind_of, name_of
 from doctor.snapshot import Kind, Library, Node, PciGpu, Snapshot
 from engine.driver.records import Card, Device, Fault
@@ -18,6 +18,13 @@ _ROUTES = {
     "unreached": "not on the loader's path",
     "cure": "through the cure",
 }
+# Only a kernel driver that has a card gives these answers. They count where a sandbox hides every other sign.
+_FROM_A_CARD = (
+    Cuda.DEVICE_UNAVAILABLE,
+    Cuda.SYSTEM_NOT_READY,
+    Cuda.SYSTEM_DRIVER_MISMATCH,
+    Cuda.COMPAT_NOT_SUPPORTED_ON_DEVICE,
+)
 _ROLES = {"driver": "", "wsl": "from the Windows driver", "stub": "a stub", "compat": "a forward-compatibility copy"}
 
 
@@ -135,6 +142,7 @@ def has_nvidia(snapshot: Snapshot) -> bool:
     return bool(
         snapshot.cuda.devices
         or snapshot.nvml.cards
+        or (snapshot.cuda.fault and snapshot.cuda.fault.status in _FROM_A_CARD)
         or any(trial.cuda.devices for trial in snapshot.trials)
         or nvidia_cards(snapshot)
         or any(re.fullmatch(r"/dev/nvidia\d+", node.path) for node in snapshot.kernel.nodes)

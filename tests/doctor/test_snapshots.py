@@ -227,3 +227,9 @@ def test_the_captured_h200_with_the_jit_of_550_has_a_proven_cure():
     assert "libnvidia-ptxjitcompiler.so.550.163.01" in finding.summary
     assert "SIGSEGV" in finding.evidence[0]
     assert (found.blocking, found.target.jit, [gpu.arch for gpu in found.target.gpus]) == ((), True, ["sm_90"])
+
+
+@pytest.mark.parametrize(("status", "has_gpu"), [(803, True), (802, True), (100, False), (34, False)])
+def test_some_errors_are_the_only_sign_of_a_gpu(status, has_gpu):
+    fault = Fault(stage="init", kind="error", call="cuInit", status=status)
+    assert diagnose(Snapshot(host=LINUX, cuda=CudaProbe(fault=fault))).has_gpu is has_gpu
