@@ -29,6 +29,7 @@ from tests.feed.test_arch import CODES
         ("8.6", "sm_86"),
         ("export TORCH_CUDA_ARCH_LIST='8.0 8.6+PTX;9.0a'", "sm_80 sm_86 sm_90a compute_86"),
         ("Ampere", "sm_80 sm_86 compute_86"),
+        ("Ampere+Tegra;Rubin", "sm_87 sm_107 compute_107"),
         ("10.0f 12.0f", "sm_100f sm_120f"),
         ("ARCHS = 750,860,1200", "sm_75 sm_86 sm_120"),
         ("CUDA : ARCHS = 500,610 | USE_GRAPHS = 1 |", "sm_50 sm_61"),
