@@ -14,6 +14,8 @@ _VENDOR = re.compile(
     r")(?:64)?(?:_static\w*|(?:_\d+)*)(?:[.-].*)?"
 )
 _VENDOR_FOLDERS = re.compile(r"(?:^|/)(?:(?:rocblas|hipblaslt|hipsparselt)/library|aotriton\.images)/")
+CXX_RUNTIME = ("libstdc++.so.6", "libgcc_s.so.1")
+"""Not part of glibc, and yet on every desktop and server."""
 _ENGINE = re.compile(r"(?:lib)?(?:ggml|llama|mtmd|ollama|ds4|strata)(?![a-z])")
 _DRIVER = re.compile(
     r"libcuda\.so|libnvidia-|libnvcuvid\.|libdxcore\.|nvcuda\.dll|nvml\.dll|nvapi|amdhip64(_\d+)?\.dll"

@@ -13,6 +13,7 @@ from feed.arch import VERDICTS, Fit, Verdict, driver_wanted, fit, worst
 from feed.binaries.installed import Installed
 from feed.binaries.linkage import version_key
 from feed.binaries.measure import Measurement
+from feed.binaries.names import CXX_RUNTIME
 from feed.binaries.parts import Component, Part, runs_on
 from feed.binaries.records import ANY_PLATFORM
 from feed.buildlines import build_fix
@@ -20,7 +21,6 @@ from feed.findings import Finding, Fix, Severity
 from feed.judgement import gpu_label, host_obstacle, judge
 from feed.target import Gpu, Target
 
-_ON_EVERY_DESKTOP = ("libstdc++.so.6", "libgcc_s.so.1")
 _HOST_FIXES = {
     "loader.glibc": "Use a newer distribution or a container, or build it on this one.",
     "cpu.illegal-instruction": "Build it on that machine, or take a build for older CPUs.",
@@ -189,7 +189,7 @@ def _content_findings(measured: Measurement, judged: bool) -> Iterator[Finding]:
 def _library_findings(measured: Measurement, installed: Installed | None) -> Iterator[Finding]:
     linkage = measured.linkage
     # Of another machine nothing is known, except that it has a C++ runtime.
-    present = installed.present if installed else _ON_EVERY_DESKTOP
+    present = installed.present if installed else CXX_RUNTIME
     absent = [library for library in linkage.outside if library.name not in present]
     if missing := [f"{each.name}, for {each.needed_by}" for each in absent if not each.bundled_at]:
         where = "are neither in it nor on this machine" if installed else "are not in it, so the machine must have them"

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from feed.binaries.measure import Measurement
+from feed.binaries.names import CXX_RUNTIME
 from feed.binaries.records import ANY_PLATFORM
 from feed.catalog import Offer, Package
 from feed.download import download_cache, fetch_files
@@ -92,7 +93,7 @@ def _remarks(measurement: Measurement, package: Package) -> list[Finding]:
     if measurement.needs.platform == ANY_PLATFORM:
         summary = f"No program or library in it tells its platform, so it is listed for {package.needs.platform}."
         findings.append(Finding("package.invalid", "warning", summary, fix=Fix("--platform names another.")))
-    if missing := measurement.missing_libraries:
+    if missing := [name for name in measurement.missing_libraries if name not in CXX_RUNTIME]:
         findings.append(
             Finding(
                 "loader.missing-library",

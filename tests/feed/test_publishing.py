@@ -18,7 +18,7 @@ from feed.progress import silent
 from feed.selection import select
 from feed.sources.spec import declared_builds
 from feed.target import Gpu, Target
-from feed.trust import client, layout, registry, repository
+from feed.trust import client, intake, layout, registry, repository
 from feed.trust.keys import PASSPHRASE_VARIABLE, Keys
 from tests.support.binaries import compile_c, cuda_library, engine_archive
 from tests.support.feeds import Feed
@@ -266,3 +266,11 @@ def test_keys_may_not_lie_in_the_published_folder(keys, tmp_path):
     with pytest.raises(BadInput, match="would be published"):
         repository.create(tmp_path / "feed", Keys(tmp_path / keys))
     assert not list((tmp_path / "feed").iterdir())
+
+
+def test_a_publisher_is_told_of_missing_libraries_but_not_of_the_cxx_runtime(feed, tmp_path):
+    library = cuda_library(tmp_path / "libx.so", ["sm_86"], needs=["libcublas.so.12", "libgcc_s.so.1"])
+    with feed.opened() as opened:
+        done = intake.publish_files(opened, [tar_of(tmp_path / "x.tar.gz", library)], engine="x", version="1")
+    assert [finding.summary.partition(",")[0] for finding in done.findings] == ["It does not hold libcublas.so.12"]
+    assert "libgcc" not in done.findings[0].summary
