@@ -33,6 +33,12 @@ def test_several_gpus_get_a_verdict_each_and_the_worst_overall(cli):
     assert selected["verdict"] == "jit"
 
 
+@pytest.mark.parametrize("listed", ["86-real;89-virtual", "8.6 8.9+PTX", "sm_86, sm_89"])
+def test_an_arch_list_describes_one_card_of_each_arch(cli, listed):
+    target = cli("select", "--gpu", listed, *LINUX, "--json").json["target"]
+    assert [gpu["arch"] for gpu in target["gpus"]] == ["sm_86", "sm_89"]
+
+
 def test_no_gpu_can_be_described(cli):
     result = cli("select", "--gpu", "none", *LINUX, "--json")
     assert (result.code, result.json["selected"]["verdict"], result.json["findings"]) == (0, "cpu", [])
