@@ -22,11 +22,14 @@ _LOG_SECONDS = 5.0
 
 
 class PlainView:
-    """`agreed` stands for a yes to the plan. With `as_json`, the log goes to stderr."""
+    """`agreed` stands for a yes to the plan. With `as_json`, the log goes to stderr.
 
-    def __init__(self, *, as_json: bool, agreed: bool = True) -> None:
+    Where the flow `serves`, stopping its server is how it is meant to end.
+    """
+
+    def __init__(self, *, as_json: bool, agreed: bool = True, serves: bool = True) -> None:
         self.record = Record()
-        self._as_json, self._agreed = as_json, agreed
+        self._as_json, self._agreed, self._serves = as_json, agreed, serves
         self._json_printed = False
         self._pace = Pace()
         self._drawn_at, self._drawn_width = time.monotonic(), 0
@@ -40,7 +43,7 @@ class PlainView:
         except (Exception, KeyboardInterrupt, Cancelled) as error:
             self._wipe()
             failure = as_failure(error)
-            if failure.finding.id == "tool.cancelled" and self.record.engine_started:
+            if failure.finding.id == "tool.cancelled" and self._serves and self.record.engine_started:
                 self._say("Stopped. `doctor serve` starts it again.")
                 self._print_json(None)
                 return 0

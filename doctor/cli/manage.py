@@ -69,7 +69,7 @@ def update(feed: str | None, dry_run: bool, as_json: bool) -> int:
     from doctor.cli.flow_view import PlainView
     from doctor.flow.update import run_update
 
-    view = PlainView(as_json=as_json)
+    view = PlainView(as_json=as_json, serves=False)
     return view.run(lambda: {"updated": run_update(view, feed=feed, dry_run=dry_run)})
 
 

@@ -1,4 +1,4 @@
-"""Whether a package can load a model and hold it on this machine, and the refusal when none can."""
+"""Whether a package runs on this machine, can load a model and can hold it, and the refusal when none can."""
 
 from msgspec.structs import replace
 
@@ -8,11 +8,12 @@ from engine.models.model import Model
 from engine.models.plan import MemoryPlan
 from engine.models.plan import plan as plan_memory
 from engine.runtime import Runtime
+from engine.state import Engine
 from feed.binaries.mentions import lacks_architecture
 from feed.catalog import Offer
 from feed.failures import Failure
 from feed.findings import Finding, Fix, errors
-from feed.selection import Candidate, Rejection, Selection
+from feed.selection import Candidate, Rejection, Selection, select
 
 
 def narrowed(selection: Selection, model: Model | None, machine: Machine, context: int | None) -> Selection:
@@ -58,6 +59,38 @@ def unsupported(offer: Offer, model: Model, installed: Runtime | None = None) ->
         return None
     summary = f"{offer.package.label} cannot load {model.title}: {reason}."
     return Finding("model.unsupported", "error", summary, fix=Fix(adapter.refusal_advice))
+
+
+def fitted(offer: Offer, machine: Machine) -> Candidate:
+    """How one known package runs on this machine."""
+    # Whether it is still on offer is another matter.
+    unrevoked = replace(offer, package=replace(offer.package, revoked=None))
+    on_cpu = offer.package.needs.backend == "cpu"
+    selection = select([unrevoked], machine.target, allow_cpu=on_cpu, has_gpu=machine.has_gpu)
+    if selection.selected is None:
+        raise Failure.of(*(machine.faults or selection.findings))
+    return selection.selected
+
+
+def refitted(offer: Offer, machine: Machine, engine: Engine) -> Candidate:
+    """How the installed package runs on the machine as it is now. It never moves to the CPU unasked."""
+    if engine.cpu:
+        # The user agreed to the CPU at setup, or there was no GPU to miss.
+        machine = replace(machine, has_gpu=False, faults=())
+    try:
+        candidate = fitted(offer, machine)
+    except Failure as failure:
+        if machine.faults:
+            raise
+        advice = replace(failure.finding.fix, text="The machine has changed. Run `setup` to choose a package for it.")
+        raise Failure.of(replace(failure.finding, fix=advice)) from failure
+    if candidate.verdict == "cpu" and not engine.cpu:
+        raise Failure(
+            "engine.cpu-fallback",
+            f"{offer.package.label} was proven on {engine.proven_on}, and would now run on the CPU.",
+            "`doctor check` shows what became of the GPU. Run `setup` to go on without it.",
+        )
+    return candidate
 
 
 def _obstacle(candidate: Candidate, model: Model, machine: Machine, context: int | None) -> Finding | None:

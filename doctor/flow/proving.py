@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from doctor.examine import smoke_test
 from doctor.flow.events import Advanced, Passed, Skipped, Started, Step, Trying, View, note, progress
-from doctor.flow.fitting import memory_for, unsupported
+from doctor.flow.fitting import fitted, memory_for, unsupported
 from doctor.flow.machine import Machine
 from engine import precompile
 from engine.models.model import Model
@@ -19,12 +19,11 @@ from engine.runtime import Runtime
 from engine.state import Engine, State
 from engine.store import Install, Store
 from feed.binaries.images import sample_image
-from feed.catalog import Offer
 from feed.failures import BadInput, Failure, Untrusted
 from feed.files import home
 from feed.findings import Finding, Fix, errors
 from feed.progress import Progress
-from feed.selection import Candidate, select
+from feed.selection import Candidate
 from feed.text import size
 
 # The next package would meet the same trouble.
@@ -79,17 +78,6 @@ def activated(
         flags=flags,
     )
     return state.activate(engine)
-
-
-def fitted(offer: Offer, machine: Machine) -> Candidate:
-    """How one known package runs on this machine."""
-    # Whether it is still on offer is another matter.
-    unrevoked = replace(offer, package=replace(offer.package, revoked=None))
-    on_cpu = offer.package.needs.backend == "cpu"
-    selection = select([unrevoked], machine.target, allow_cpu=on_cpu, has_gpu=machine.has_gpu)
-    if selection.selected is None:
-        raise Failure.of(*(machine.faults or selection.findings))
-    return selection.selected
 
 
 def require_loadable(runtime: Runtime, model: Model) -> None:

@@ -7,18 +7,17 @@ from msgspec.structs import replace
 
 from doctor.flow import serving
 from doctor.flow.events import Passed, View, note
-from doctor.flow.machine import Machine, survey
-from doctor.flow.proving import Proven, fitted, precompiling, prove_engine, require_loadable, smoke
+from doctor.flow.fitting import refitted
+from doctor.flow.machine import survey
+from doctor.flow.proving import Proven, precompiling, prove_engine, require_loadable, smoke
 from doctor.flow.request import Listening
 from engine import precompile
 from engine.models.local import local_model
 from engine.models.model import Model
-from engine.state import Engine, Served, State, read_state, write_state
+from engine.state import Served, State, read_state, write_state
 from engine.store import Install, Store
-from feed.catalog import Offer
 from feed.failures import Failure
 from feed.files import home
-from feed.selection import Candidate
 from feed.trust import registry
 
 
@@ -38,7 +37,7 @@ def run_serve(
         note(view, revoked)
 
     machine = survey(view, wants_gpu=not engine.cpu)
-    candidate = _refitted(install.offer, machine, engine)
+    candidate = refitted(install.offer, machine, engine)
     proven = Proven(machine.runtime(install, candidate), candidate)
     require_loadable(proven.runtime, loaded)
     smoke(proven.runtime, candidate, view)
@@ -52,28 +51,6 @@ def run_serve(
     with serving.running(proven, machine, served, endpoint, flags, view) as server:
         serving.announce(server, view)
         serving.watch(server, view)
-
-
-def _refitted(offer: Offer, machine: Machine, engine: Engine) -> Candidate:
-    try:
-        candidate = fitted(offer, machine) if not engine.cpu else _on_cpu(offer, machine)
-    except Failure as failure:
-        if machine.faults:
-            raise
-        advice = replace(failure.finding.fix, text="The machine has changed. Run `setup` to choose a package for it.")
-        raise Failure.of(replace(failure.finding, fix=advice)) from failure
-    if candidate.verdict == "cpu" and not engine.cpu:
-        raise Failure(
-            "engine.cpu-fallback",
-            f"{offer.package.label} was proven on {engine.proven_on}, and would now run on the CPU.",
-            "`doctor check` shows what became of the GPU. Run `setup` to go on without it.",
-        )
-    return candidate
-
-
-def _on_cpu(offer: Offer, machine: Machine) -> Candidate:
-    """The user agreed to the CPU at setup, or there was no GPU to miss."""
-    return fitted(offer, replace(machine, has_gpu=False, faults=()))
 
 
 def _record_proof(store: Store, install: Install, signature: str) -> None:

@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from doctor.flow import serving
 from doctor.flow.events import Passed, Selected, Started, View, note
-from doctor.flow.fitting import narrowed, refusal
+from doctor.flow.fitting import narrowed, refitted
 from doctor.flow.machine import Machine, survey
-from doctor.flow.proving import activated, first_proven, precompiling
+from doctor.flow.proving import Proven, activated, first_proven, precompiling
 from engine.api import LOOPBACK, Endpoint, spare_port
 from engine.lifecycle import prune
 from engine.models.local import local_model
-from engine.state import read_state, write_state
+from engine.models.model import Model
+from engine.state import State, read_state, write_state
 from engine.store import Store
 from feed.catalog import Offer
 from feed.failures import BadInput, Failure
@@ -29,74 +30,96 @@ def run_update(view: View, *, feed: str | None, dry_run: bool) -> bool:
     with store.lock():
         state = read_state(home())
         engine = state.require_engine()
-        current = store.get(engine.install)
+        current = store.get(engine.install).offer
+        label = current.package.label
         if state.pinned:
-            view.show(Passed("select", f"{current.offer.package.label} is pinned. `doctor pin --off` allows updates"))
+            view.show(Passed("select", f"{label} is pinned. `doctor pin --off` allows updates"))
             return False
-        if current.offer.trust != "signed" and not feed:
+        if current.trust != "signed" and not feed:
             raise BadInput(
                 "input.usage",
-                f"{current.offer.package.label} came from {current.offer.feed}, not from a signed feed.",
+                f"{label} came from {current.feed}, not from a signed feed.",
                 "Run `setup` with --from or --package again, or name a feed to move to with --feed.",
             )
         feed = feed or engine.feed
         machine = survey(view, wants_gpu=not engine.cpu)
-        view.show(Started("select", "Looking for a better package"))
-        listing = registry.load(feed)
-        note(view, *listing.findings)
         model = local_model(Path(state.model.path)) if state.model and os.path.exists(state.model.path) else None
-        selection = select(
-            listing.offers,
-            machine.target,
-            family=state.family,
-            engine=current.offer.package.engine,
-            model_arch=model.shape.architecture if model else None,
-            allow_cpu=engine.cpu,
-            has_gpu=machine.has_gpu,
-        )
-        # A server that is still running holds the memory that its successor will have.
-        emptied = tuple(replace(gpu, vram_free=None) for gpu in machine.target.gpus)
-        idle = replace(machine, target=replace(machine.target, gpus=emptied))
-        selection = narrowed(selection, model, idle, state.model.context if state.model else None)
-        revoked = registry.revocation(listing, current.offer.package)
-        better = _better(selection, current.offer, machine, any_version=revoked is not None)
-        view.show(Selected(replace(selection, candidates=better)))
-        if not better and revoked:
-            raise Failure(
-                revoked.id, revoked.summary, "No other package fits. `doctor select` says why.", revoked.evidence
-            )
-        if not better and machine.faults:
-            raise refusal(selection, machine)
+        better = _successors(current, feed, state, model, machine, view)
         if not better:
-            view.show(Passed("select", f"{current.offer.package.label} is the best package for this machine"))
+            view.show(Passed("select", f"{label} is the best package for this machine"))
             return False
         if dry_run:
-            view.show(Passed("select", f"{better[0].offer.package.label} would replace {current.offer.package.label}"))
+            view.show(Passed("select", f"{better[0].offer.package.label} would replace {label}"))
             return False
-
-        proven = first_proven(better, machine, model, store, view, state.model.context if state.model else None)
-        with precompiling(proven, machine, view, wanted=engine.precompile and model is not None):
-            pass
-        if model and state.model and not proven.runtime.adapter.loads_any_gguf:
-            # The tiny model could not prove it, so the real one must.
-            endpoint = Endpoint(LOOPBACK, spare_port())
-            with serving.running(proven, machine, state.model, endpoint, engine.flags, view) as server:
-                serving.first_answer(server, view)
+        proven = _prove(better, state, model, machine, store, view)
         state = activated(state, proven, machine, feed, engine.precompile, engine.flags)
         write_state(home(), state)
         prune(store, state)
-    view.show(
-        Passed("prove", f"{proven.runtime.label} is active. `doctor rollback` returns to {current.offer.package.label}")
-    )
+    view.show(Passed("prove", f"{proven.runtime.label} is active. `doctor rollback` returns to {label}"))
     return True
 
 
-def _better(selection: Selection, current: Offer, machine: Machine, *, any_version: bool) -> tuple[Candidate, ...]:
-    """Those that rank above the installed package. One that has left its feed gives way only to newer versions."""
+def _successors(
+    current: Offer, feed: str | None, state: State, model: Model | None, machine: Machine, view: View
+) -> tuple[Candidate, ...]:
+    """The packages to move to, best first. Having none is a failure if the installed one should not stay."""
+    engine = state.require_engine()
+    view.show(Started("select", "Looking for a better package"))
+    listing = registry.load(feed)
+    note(view, *listing.findings)
+    selection = select(
+        listing.offers,
+        machine.target,
+        family=state.family,
+        engine=current.package.engine,
+        model_arch=model.shape.architecture if model else None,
+        allow_cpu=engine.cpu,
+        # A GPU that has vanished is no consent to the CPU.
+        has_gpu=machine.has_gpu or not engine.cpu,
+    )
+    selection = narrowed(selection, model, _idle(machine), state.model.context if state.model else None)
+    revoked = registry.revocation(listing, current.package)
+    try:
+        refitted(current, machine, engine)
+        misfit = None
+    except Failure as failure:
+        misfit = failure
+    better = _better(selection, current, any_version=bool(revoked or misfit))
+    view.show(Selected(replace(selection, candidates=better)))
+    if not better and revoked:
+        raise Failure(revoked.id, revoked.summary, "No other package fits. `doctor select` says why.", revoked.evidence)
+    if not better and misfit:
+        raise misfit
+    return better
+
+
+def _better(selection: Selection, current: Offer, *, any_version: bool) -> tuple[Candidate, ...]:
+    """Those that rank above the installed package. One that has left its feed never gives way to an older version."""
     ids = [candidate.offer.package.id for candidate in selection.candidates]
     if current.package.id in ids:
         return selection.candidates[: ids.index(current.package.id)]
-    if any_version or not select([current], machine.target, allow_cpu=True).candidates:
+    if any_version:
         return selection.candidates
     installed = version_key(current.package.version)
     return tuple(each for each in selection.candidates if version_key(each.offer.package.version) >= installed)
+
+
+def _prove(
+    better: tuple[Candidate, ...], state: State, model: Model | None, machine: Machine, store: Store, view: View
+) -> Proven:
+    engine = state.require_engine()
+    proven = first_proven(better, _idle(machine), model, store, view, state.model.context if state.model else None)
+    with precompiling(proven, machine, view, wanted=engine.precompile and model is not None):
+        pass
+    if model and state.model and not proven.runtime.adapter.loads_any_gguf:
+        # The tiny model could not prove it, so the real one must.
+        endpoint = Endpoint(LOOPBACK, spare_port())
+        with serving.running(proven, machine, state.model, endpoint, engine.flags, view) as server:
+            serving.first_answer(server, view)
+    return proven
+
+
+def _idle(machine: Machine) -> Machine:
+    """A server that is still running holds the memory that its successor will have."""
+    emptied = tuple(replace(gpu, vram_free=None) for gpu in machine.target.gpus)
+    return replace(machine, target=replace(machine.target, gpus=emptied))

@@ -157,3 +157,19 @@ def test_setup_with_no_arguments_keeps_the_feed_the_model_and_the_flags(site):
     before = site.run("status").json
     assert site.run("setup", "--yes", "--no-serve").code == 0
     assert site.run("status").json == before
+
+
+def test_update_never_moves_to_the_cpu_because_the_gpu_is_gone(site):
+    site.publish("1")
+    site.setup("--engine-only")
+    site.publish("2", [])
+    site.plug_in()
+    assert (site.run("update").code, site.versions) == (1, ["1", None])
+
+
+def test_a_broken_gpu_is_no_concern_of_an_engine_on_the_cpu(site):
+    site.plug_in({"card": "sm_89", "computes": "nothing"})
+    site.publish("1", [])
+    site.setup("--engine-only", "--allow-cpu")
+    checked = site.run("update")
+    assert (checked.code, checked.json["updated"]) == (0, False)
