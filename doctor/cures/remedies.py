@@ -66,13 +66,13 @@ def _is_plain(id: str) -> bool:
 
 
 def _reach(snapshot: Snapshot) -> tuple[int, int]:
-    """How many GPUs pass everything, then the latest stage that all have reached."""
+    """How many GPUs pass everything, then the latest stage that all have reached. A wrong answer is a stage's end."""
     if loader.is_stub(snapshot):
         return 0, -1
     if start := start_fault(snapshot):
         return 0, 2 * _STAGES.index(start.stage) + (not start.fatal)
     faults = [counted_faults(snapshot, device) for device in snapshot.cuda.devices]
-    stages = [2 * _STAGES.index(each[0].stage) for each in faults if each]
+    stages = [2 * _STAGES.index(each[0].stage) + (each[0].kind == "wrong") for each in faults if each]
     return faults.count([]), min(stages, default=2 * len(_STAGES) + (facts.risky_jit(snapshot) is None))
 
 
