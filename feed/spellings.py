@@ -1,5 +1,6 @@
 """Reads GPUs, arch lists, driver versions and platforms as people and build systems write them."""
 
+import contextlib
 import re
 from collections.abc import Iterable
 
@@ -156,6 +157,16 @@ def parse_gpu(text: str) -> Gpu:
             unified=hardware.about(found).integrated,
         )
     raise _unknown_gpu(name)
+
+
+def split_gpus(text: str) -> tuple[str, ...]:
+    """An arch list, such as `86-real;89-virtual`, stands for one card of each architecture in it."""
+    words = re.findall(r"[^\s;,]+", text)
+    # Not "Ampere 8.6", which speaks of one card.
+    if len(words) > 1 and not any(map(str.isalpha, words)):
+        with contextlib.suppress(BadInput):
+            return tuple(dict.fromkeys(map(hardware.chip_of, parse_archs(text))))
+    return (text,)
 
 
 def _unknown_gpu(name: str) -> BadInput:

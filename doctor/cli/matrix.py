@@ -14,7 +14,7 @@ from feed.files import write_atomically
 from feed.matrix import formats, gates
 from feed.matrix.table import Row, bundled_machines, cross
 from feed.selection import same_name, unwanted
-from feed.spellings import parse_platform
+from feed.spellings import parse_platform, split_gpus
 from feed.trust import registry
 
 _OUTPUT = click.Path(dir_okay=False, allow_dash=True)
@@ -72,7 +72,7 @@ def matrix(
                 f"{destination} is named like a snapshot, so it is not overwritten with Markdown or XML.",
                 "--markdown and --junit each take the file to write, or - for stdout.",
             )
-    requirements = [gates.parse_requirement(text) for text in required]
+    requirements = [gates.parse_requirement(text) for given in required for text in _one_card_each(given)]
     only = {parse_platform(name) for name in platforms}
     old = gates.read_baseline(baseline) if baseline else None
     listing = registry.load(feed)
@@ -108,6 +108,11 @@ def matrix(
         _show(rows)
     output.print_findings(findings, err=as_json or "-" in (markdown, junit))
     return BadInput.exit_code if unreadable else Failure.exit_code if breaches else 0
+
+
+def _one_card_each(requirement: str) -> list[str]:
+    cards, equals, verdict = requirement.partition("=")
+    return [card + equals + verdict for card in split_gpus(cards)]
 
 
 def _check_engine(engine: str | None, offers: Sequence[Offer]) -> None:

@@ -1,6 +1,5 @@
 """The flags that describe a machine other than this one."""
 
-import contextlib
 import platform as host
 import re
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ import click
 
 from feed import hardware
 from feed.failures import BadInput
-from feed.spellings import parse_archs, parse_driver, parse_gpu, parse_platform
+from feed.spellings import parse_driver, parse_gpu, parse_platform, split_gpus
 from feed.target import Gpu, Target
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -70,23 +69,13 @@ def _default_platform(has_gpu: bool) -> str:
     return "linux-x86_64" if has_gpu and here.startswith("macos") else here
 
 
-def _listed(text: str) -> Sequence[str]:
-    """An arch list, such as `86-real;89-virtual`, stands for one card of each architecture in it."""
-    words = re.findall(r"[^\s;,]+", text)
-    # Not "Ampere 8.6", which speaks of one card.
-    if len(words) > 1 and not any(map(str.isalpha, words)):
-        with contextlib.suppress(BadInput):
-            return tuple(dict.fromkeys(map(hardware.chip_of, parse_archs(text))))
-    return (text,)
-
-
 def _cards(texts: Sequence[str]) -> tuple[Gpu, ...]:
     if any(text.strip().lower() in ("none", "cpu") for text in texts):
         if len(texts) > 1:
             raise BadInput("input.usage", "--gpu none contradicts the other --gpu.", "Give one or the other.")
         return ()
     cards: list[Gpu] = []
-    for text in (each for given in texts for each in _listed(given)):
+    for text in (each for given in texts for each in split_gpus(given)):
         counted = re.search(r"(?i)^\s*([1-9][0-9]?) ?[x\xd7] ?|(?<!tegra) [x\xd7] ?([1-9][0-9]?)\s*$", text)
         count = int(counted[1] or counted[2]) if counted else 1
         cards += [parse_gpu(text.replace(counted[0], "", 1) if counted else text)] * count

@@ -38,7 +38,7 @@ class _Baseline(Struct, frozen=True):
 
 
 def parse_requirement(text: str) -> Requirement:
-    """`sm_89`, `RTX 4090=native`, `all` or `all=compatible`. A bare verdict speaks of all."""
+    """`sm_89`, `RTX 4090=native`, `all` or `all=compatible`. A bare verdict, and `gpu`, speak of all."""
     if (bare := text.strip().lower()) in _LEVELS:
         return Requirement(None, _LEVELS[bare])
     subject, has_level, level = (part.strip() for part in text.partition("="))
@@ -48,7 +48,7 @@ def parse_requirement(text: str) -> Requirement:
             f'"{level[:40]}" is not a verdict that can be required.',
             "Write --require GPU, or GPU=native, GPU=compatible or GPU=jit.",
         )
-    gpu = None if subject.lower() == "all" else parse_gpu(subject.rstrip(">"))
+    gpu = None if subject.lower() in ("all", "gpu") else parse_gpu(subject.rstrip(">"))
     return Requirement(gpu, _LEVELS.get(level.lower(), "jit"))
 
 

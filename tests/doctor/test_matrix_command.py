@@ -150,3 +150,13 @@ def test_bad_input_exits_2(cli, tmp_path, flags):
     result = cli("matrix", *flags, "--json")
     assert (result.code, result.json["rows"]) == (2, [])
     assert result.errors[0].startswith("input.")
+
+
+def test_a_requirement_may_list_several_cards(cli):
+    def breached(requirement):
+        result = cli("matrix", "--feed", "bundled", "--platform", "linux", "--require", requirement, "--json")
+        return result.json["breaches"]
+
+    assert breached("8.6,8.9=native") == []
+    assert breached("8.9,3.7") == breached("3.7") != []
+    assert breached("gpu") == breached("all")
