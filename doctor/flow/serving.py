@@ -19,7 +19,7 @@ from doctor.flow.machine import Machine
 from doctor.flow.proving import Proven, explaining
 from doctor.flow.request import Listening
 from engine import servers
-from engine.adapters.base import Adapter
+from engine.adapters.base import Adapter, Launch
 from engine.api import DEFAULT_PORT, Endpoint, spare_port
 from engine.models.local import local_model
 from engine.models.model import Model
@@ -98,6 +98,7 @@ def running(
     with explaining(runtime):
         data = home() / "engine-data" / runtime.adapter.name
         launch = runtime.launch(runtime.usage(log, tick), Path(served.path), served.name, memory, endpoint, data, flags)
+        launch = replace(launch, embeds=model.shape.embeds)
         argv = [str(runtime.program), *runtime.adapter.command(launch).arguments]
         note(view, *warnings_for(argv, gpu_count=runtime.gpu_count, engine=package.engine, version=package.version))
         with (
@@ -110,24 +111,40 @@ def running(
 
 def announce(server: Server, view: View) -> None:
     endpoint, name = server.launch.endpoint, server.launch.model_name
-    view.show(Serving(f"{endpoint.url}/v1", name, _example(endpoint, name), str(server.process.log_path)))
+    view.show(Serving(f"{endpoint.url}/v1", name, _example(server.launch), str(server.process.log_path)))
 
 
-def _example(endpoint: Endpoint, name: str) -> str:
-    url = f"{endpoint.url}/v1/chat/completions"
-    body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello"}]})
+def _example(launch: Launch) -> str:
+    endpoint = launch.endpoint
+    url = f"{endpoint.url}/v1/{'embeddings' if launch.embeds else 'chat/completions'}"
+    asked = {"input": "Hello"} if launch.embeds else {"messages": [{"role": "user", "content": "Hello"}]}
+    body = json.dumps({"model": launch.model_name, **asked})
     if sys.platform == "win32":
         # In Windows PowerShell `curl` is another command, and quotes inside an argument do not reach curl.exe.
         key = ' -Headers @{Authorization = "Bearer $env:DOCTOR_API_KEY"}' if endpoint.api_key else ""
         body = body.replace("'", "''")
         call = f"Invoke-RestMethod {url} -Method Post{key} -ContentType application/json -Body '{body}'"
-        return f"({call}).choices.message"
+        return f"({call}).{'data' if launch.embeds else 'choices.message'}"
     key = ' -H "Authorization: Bearer $DOCTOR_API_KEY"' if endpoint.api_key else ""
     return f"curl {url}{key} -H 'Content-Type: application/json' -d {shlex.quote(body)}"
 
 
 def first_answer(server: Server, view: View) -> None:
-    """Some faults show only at the first prompt. A live server that refuses to chat may still serve embeddings."""
+    """Some faults show only at the first prompt. A live server that refuses this one may still serve others."""
+    try:
+        (_embed if server.launch.embeds else _chat)(server, view)
+    except EngineStopped as stop:
+        server.process.require_alive()
+        note(view, Finding("engine.failed", "warning", f"The server runs, but it {stop}."))
+
+
+def _embed(server: Server, view: View) -> None:
+    request = {"model": server.launch.model_name, "input": QUESTION}
+    width = server.ask(lambda: len(server.launch.endpoint.call("/v1/embeddings", request)["data"][0]["embedding"]))
+    view.show(Passed("start", f"This is an embedding model: /v1/embeddings gave a vector of {width} numbers"))
+
+
+def _chat(server: Server, view: View) -> None:
     request = {
         "model": server.launch.model_name,
         "messages": [{"role": "user", "content": QUESTION}],
@@ -154,12 +171,7 @@ def first_answer(server: Server, view: View) -> None:
         while not unshown.empty():
             view.show(Token(unshown.get()))
 
-    try:
-        tokens = server.ask(listen, relay)
-    except EngineStopped as stop:
-        server.process.require_alive()
-        note(view, Finding("engine.failed", "warning", f"The server runs, but it {stop}."))
-        return
+    tokens = server.ask(listen, relay)
     relay()
     seconds = pieces[-1][0] - pieces[0][0] if pieces else 0
     view.show(Answered(QUESTION, "".join(text for _, text in pieces), (tokens - 1) / seconds if seconds else None))

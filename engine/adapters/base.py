@@ -33,6 +33,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     """A folder for whatever the engine writes."""
     flags: tuple[str, ...] = ()
     """The user's own, which come last and so win."""
+    embeds: bool = False
+    """The model gives embeddings instead of chat."""
 
 
 class Command(Struct, frozen=True):

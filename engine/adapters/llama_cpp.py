@@ -35,6 +35,8 @@ class LlamaCpp(Adapter):
             "--fit": ["off"],
             "--jinja": [],
         }
+        if launch.embeds:
+            wanted["--embeddings"] = []
         if devices := _devices(launch):
             wanted["--device"] = [devices]
         if "4: trace" in launch.usage or "--no-log-prefix" in known:

@@ -36,6 +36,8 @@ class Shape(Struct, frozen=True, kw_only=True):
     experts_used: int = 0
     latent_per_token: int = 0
     """With MLA, older llama.cpp builds keep this much more for each token and layer."""
+    embeds: bool = False
+    """It turns text into vectors, and does not chat."""
 
     @property
     def layers(self) -> int:

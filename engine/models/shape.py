@@ -9,6 +9,8 @@ from feed.failures import Failure
 
 MAX_LAYERS = 1024
 _F16, _F32 = 2, 4
+_POOLINGS = (1, 2, 3)
+"""Mean, first token and last token."""
 _BLOCK = re.compile(r"blk\.([0-9]{1,6})\.(.*)")
 _EXPERTS = re.compile(r"ffn_\w+_(ch)?exps\b")
 
@@ -103,6 +105,7 @@ def shape_of(metadata: Mapping[str, Value], tensors: Sequence[Tensor], origin: s
         expert_count=given.number("expert_count"),
         experts_used=used,
         latent_per_token=given.number("attention.value_length") * _F16 if _is_latent(given) else 0,
+        embeds=given.raw("pooling_type") in _POOLINGS or given.raw("attention.causal") is False,
     )
 
 

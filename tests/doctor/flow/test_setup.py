@@ -5,10 +5,12 @@ import socket
 import tarfile
 from zipfile import ZipFile
 
+import numpy
 import pytest
 from msgspec.structs import replace
 
 from engine.models.families import FAMILIES
+from engine.models.writer import held, write_gguf
 from tests.support.hub import Hub
 from tests.support.lab import stand_in_driver
 from tests.support.serving import chat, leftovers
@@ -290,3 +292,14 @@ def test_a_file_error_at_the_servers_start_leaves_the_previous_install_active(si
     (doctor_home / "servers").write_text("in the way")
     failed = site.setup("--model", site.model)
     assert (failed.errors, site.versions) == (["state.unwritable"], [None, None])
+
+
+def test_an_embedding_model_is_served_and_tried_as_one(site, tmp_path):
+    site.publish("1", usage="--embedding, --embeddings")
+    weights = [held("blk.0.attn_q.weight", numpy.zeros((8, 8), "f4"))]
+    write_gguf(tmp_path / "bert.gguf", "bert", {".block_count": 1, ".attention.causal": False}, weights)
+    with site.started("setup", "--feed", "local", "--yes", "--model", tmp_path / "bert.gguf") as setup:
+        report = setup.report()
+        assert "/v1/embeddings -H" in setup.stop(signal.SIGTERM).err
+    assert (report["findings"], report["answer"]) == ([], None)
+    assert "a vector of 2 numbers" in report["steps"][-1]["text"]
