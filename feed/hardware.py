@@ -44,16 +44,9 @@ def driver_for_cuda(cuda: Version, platform: str) -> str | None:
     return (release.windows if platform.startswith("windows") else release.linux) or str(release.branch)
 
 
-def ptx_isa_for_cuda(cuda: Version) -> Version:
-    """The newest PTX version that a driver of this CUDA version reads."""
-    if RELEASES[0].cuda <= cuda <= RELEASES[-1].cuda:
-        return next(release.ptx_isa for release in reversed(RELEASES) if release.cuda <= cuda)
-    # Since CUDA 13.0 the two numbers advance together.
-    return (cuda[0] - 4, cuda[1])
-
-
 def cuda_for_ptx_isa(isa: Version) -> Version:
     """The oldest CUDA version whose driver reads this PTX version."""
+    # Past the table: since CUDA 13.0 the two numbers advance together.
     return next((release.cuda for release in RELEASES if release.ptx_isa >= isa), (isa[0] + 4, isa[1]))
 
 

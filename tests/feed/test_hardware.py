@@ -37,7 +37,6 @@ def test_the_driver_named_for_a_cuda_version_supports_it(platform):
 
 
 def test_ptx_versions_do_not_follow_cuda_versions_one_to_one():
-    assert [hardware.ptx_isa_for_cuda(cuda) for cuda in [(12, 6), (12, 8), (13, 7)]] == [(8, 5), (8, 7), (9, 7)]
     assert [hardware.cuda_for_ptx_isa(isa) for isa in [(8, 5), (8, 8), (9, 7)]] == [(12, 5), (12, 9), (13, 7)]
 
 
