@@ -91,6 +91,9 @@ def pin(off: bool, as_json: bool) -> int:
     """Keep `update` and `setup` from replacing the active engine."""
     store = Store(home())
     state = lifecycle.set_pinned(store, not off)
+    if off and state.require_engine().install not in {install.id for install in store.installs()}:
+        # This is the way to repair a pinned engine that is lost, so it must not fail on that.
+        return _say_changed(None, state, [], "The engine is no longer pinned.", as_json)
     return _changed(store, state, as_json, "is no longer pinned." if off else "is pinned.")
 
 
@@ -120,11 +123,15 @@ def remove(names: tuple[str, ...], everything: bool, downloads: bool, as_json: b
 
 def _changed(store: Store, state: State, as_json: bool, what: str) -> int:
     install = store.get(state.require_engine().install)
-    findings = _revoked(install)
+    active = _describe(state.engine, {install.id: install})
+    return _say_changed(active, state, _revoked(install), f"{install.offer.package.label} {what}", as_json)
+
+
+def _say_changed(active: object, state: State, findings: list[Finding], line: str, as_json: bool) -> int:
     if as_json:
-        output.print_json(active=_describe(state.engine, {install.id: install}), pinned=state.pinned, findings=findings)
+        output.print_json(active=active, pinned=state.pinned, findings=findings)
     else:
-        output.say(f"{install.offer.package.label} {what}")
+        output.say(line)
         output.print_findings(findings)
     return 0
 

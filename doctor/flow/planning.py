@@ -21,7 +21,7 @@ from engine.store import Store
 from feed.catalog import Offer
 from feed.download import missing_bytes
 from feed.failures import BadInput, Failure, Untrusted
-from feed.findings import Finding
+from feed.findings import Finding, Fix
 from feed.selection import Candidate, Selection, same_name, select
 from feed.text import size
 from feed.trust import registry
@@ -34,7 +34,7 @@ def make_plan(request: Request, machine: Machine, state: State, store: Store, vi
     offers = _offers(request, machine, state, store, view)
     family = _family(request, offers, state, view)
     request, selection = _with_cpu_consent(replace(request, family=family), offers, machine, view)
-    model = _model(request, selection, machine, state, view)
+    model = _model(request, selection, machine, view)
     plan = _plan(request, offers, machine, model, store, view)
     if model and model.estimated and not request.dry_run:
         # The catalog's figures have refused what cannot fit. The real files now settle the rest.
@@ -66,7 +66,7 @@ def require_trust(plan: Plan, request: Request, view: View) -> None:
 
 def _offers(request: Request, machine: Machine, state: State, store: Store, view: View) -> Sequence[Offer]:
     if state.pinned and state.engine:
-        return [_pinned(request, store.get(state.engine.install).offer)]
+        return [_pinned(request, state.engine.install, store)]
     if request.package or request.source:
         from feed import sources
 
@@ -82,7 +82,12 @@ def _offers(request: Request, machine: Machine, state: State, store: Store, view
     return listing.offers
 
 
-def _pinned(request: Request, offer: Offer) -> Offer:
+def _pinned(request: Request, install: str, store: Store) -> Offer:
+    try:
+        offer = store.get(install).offer
+    except Failure as failure:
+        # Its own advice is to run `setup`, which would only end here again.
+        raise Failure.of(replace(failure.finding, fix=Fix("Run `doctor pin --off`, and then `setup`."))) from failure
     other_engine = request.engine and not same_name(request.engine, offer.package.engine)
     if request.package or request.source or other_engine or request.feed not in (None, offer.feed):
         raise BadInput("input.usage", f"{offer.package.label} is pinned.", "Run `doctor pin --off` to change engines.")
@@ -91,19 +96,15 @@ def _pinned(request: Request, offer: Offer) -> Offer:
 
 def _family(request: Request, offers: Sequence[Offer], state: State, view: View) -> str | None:
     if request.family is None:
-        if request.model or request.engine_only:
+        if request.engine_only:
             return None
-        # Repeating `setup` with no arguments keeps the model that is there.
-        return state.family if _kept_model(request, state) else view.choose_family(state.family or TRIAL_FAMILY)
+        if request.model:
+            return state.family if request.keep_model else None
+        return view.choose_family(state.family if state.family in FAMILIES else TRIAL_FAMILY)
     known = sorted({*FAMILIES, *(name for offer in offers for name in offer.package.families)})
     if family := next((name for name in (*FAMILIES, *known) if same_name(name, request.family)), None):
         return family
     raise BadInput("input.usage", f"There is no model family {request.family!r}.", f"Choose from {', '.join(known)}.")
-
-
-def _kept_model(request: Request, state: State) -> str | None:
-    wanted = request.keep_model and state.model is not None and os.path.exists(state.model.path)
-    return state.model.path if wanted and state.model else None
 
 
 def _select(request: Request, offers: Sequence[Offer], machine: Machine, model: Model | None = None) -> Selection:
@@ -135,12 +136,18 @@ def _with_cpu_consent(
     return request, selection
 
 
-def _model(request: Request, selection: Selection, machine: Machine, state: State, view: View) -> Model | None:
-    if spec := request.model or _kept_model(request, state):
+def _model(request: Request, selection: Selection, machine: Machine, view: View) -> Model | None:
+    if request.model:
         # With --engine-only, a named model still rules out the builds that could not load it.
-        return resolve(spec, request.family, progress(view, "select"))
+        return resolve(request.model, request.family, progress(view, "select"))
     if request.engine_only or request.family is None:
         return None
+    if request.family not in FAMILIES:
+        raise BadInput(
+            "input.usage",
+            f"A package serves {request.family}, but this tool lists no models of that family.",
+            "Name one with --model, or install the engine alone with --engine-only.",
+        )
     best = selection.candidates[0]
     target = machine.target_for(best)
     # A model must not pull the choice from the GPU to the CPU, nor to an engine that only might know it.

@@ -33,6 +33,12 @@ from feed.findings import Finding, errors
 QUESTION = "What is the capital of France?"
 _ANSWER_TOKENS = 48
 _WATCH_SECONDS = 0.2
+# With one of these, the engine would answer somewhere else than it is waited for, or hide where its layers went.
+_RESERVED_FLAGS = {
+    **{name: f"Put {name} before the `--`." for name in ("--host", "--port", "--api-key")},
+    **dict.fromkeys(("--api-prefix", "--ssl-key-file", "--ssl-cert-file"), "Leave that to a proxy in front of it."),
+    "--log-disable": "Its log is what shows that the GPU is in use.",
+}
 
 
 def served_name(model: Model) -> str:
@@ -42,9 +48,9 @@ def served_name(model: Model) -> str:
 
 
 def endpoint_for(listening: Listening, usual_port: int | None, flags: tuple[str, ...]) -> Endpoint:
-    if taken := next((flag for flag in flags if flag.partition("=")[0] in ("--host", "--port", "--api-key")), None):
-        name = taken.partition("=")[0]
-        raise BadInput("input.usage", f"{name} cannot be passed on to the engine.", f"Put {name} before the `--`.")
+    for name in (flag.partition("=")[0] for flag in flags):
+        if advice := _RESERVED_FLAGS.get(name):
+            raise BadInput("input.usage", f"{name} cannot be passed on to the engine.", advice)
     if listening.api_key and not re.fullmatch(r"[A-Za-z0-9._~+/=-]+", listening.api_key):
         raise BadInput(
             "input.usage", "The API key has characters that cannot be sent.", "Use letters, digits and ._~+/=-"

@@ -1,6 +1,7 @@
 """`setup`: the six steps in order."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -15,13 +16,13 @@ from doctor.flow.request import Request
 from engine.adapters.registry import adapter_named
 from engine.api import Endpoint
 from engine.lifecycle import prune
-from engine.models.fetch import fetch
+from engine.models.fetch import fetch, missing_bytes
 from engine.models.model import Model
 from engine.state import Served, State, read_state, state_path, write_state
 from engine.store import Store
 from feed.failures import BadInput, Failure
 from feed.files import home
-from feed.findings import Fix
+from feed.findings import Finding, Fix
 from feed.selection import Candidate
 from feed.text import size
 
@@ -32,7 +33,7 @@ def run_setup(request: Request, view: View) -> None:
     with contextlib.ExitStack() as server_lifetime:
         with contextlib.nullcontext() if request.dry_run else store.lock():
             before = _read_or_set_aside(request, view)
-            request = _as_before(request, before, store)
+            request = _with_kept_model(_as_before(request, before, store), before, view)
             endpoint = serving.endpoint_for(request.listening, before.port, request.flags)
             if request.ends_serving:
                 endpoint = serving.free_endpoint(endpoint, request.listening, view)
@@ -86,6 +87,15 @@ def _as_before(request: Request, before: State, store: Store) -> Request:
     return replace(request, engine=offers[0].package.engine, feed=before.engine.feed, flags=flags)
 
 
+def _with_kept_model(request: Request, before: State, view: View) -> Request:
+    if not (request.keep_model and before.model):
+        return request
+    if not os.path.exists(before.model.path):
+        note(view, Finding("install.missing", "warning", f"The model is gone from {before.model.path}."))
+        return request
+    return replace(request, model=before.model.path, context=request.context or before.model.context)
+
+
 def _require_consent(plan: Plan, view: View) -> None:
     action = f"Download {size(plan.download)} and install?" if plan.download else "Nothing to download. Go on?"
     if not view.confirm(Question("plan", action)):
@@ -133,9 +143,11 @@ def _on_trial(state: State, before: State) -> Iterator[None]:
 
 
 def _fetch(model: Model, request: Request, before: State, view: View) -> Served:
-    view.show(Started("model", f"Fetching {model.title} ({size(model.size)})"))
+    view.show(
+        Started("model", f"{'Fetching' if missing_bytes(model) else 'Checking'} {model.title} ({size(model.size)})")
+    )
     path = str(fetch(model, progress(view, "model")))
     view.show(Passed("model", f"{model.title} is at {path}"))
-    if before.model and before.model.path == path and request.keep_model:
-        return replace(before.model, context=request.context or before.model.context)
-    return Served(name=serving.served_name(model), path=path, context=request.context)
+    # Clients know a kept model by the name that it got from the catalog.
+    kept = before.model.name if request.keep_model and before.model and before.model.path == path else None
+    return Served(name=kept or serving.served_name(model), path=path, context=request.context)

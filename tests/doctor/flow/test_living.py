@@ -1,5 +1,6 @@
 """`serve`, `update`, `rollback`, `pin` and `remove`."""
 
+import os
 import shutil
 import signal
 
@@ -155,8 +156,30 @@ def test_setup_with_no_arguments_keeps_the_feed_the_model_and_the_flags(site):
     site.publish("1")
     site.install("--context", "256", "--", "--temp", "0.6")
     before = site.run("status").json
-    assert site.run("setup", "--yes", "--no-serve").code == 0
+    assert site.run("setup", "--yes", "--no-serve").json["plan"]["memory"]["context"] == 256
     assert site.run("status").json == before
+
+
+def test_setup_says_so_before_it_replaces_a_model_that_is_gone(site, tmp_path):
+    site.feed.publish(stand_in_package(tmp_path, "1", ["sm_89"]), families=["own", "smollm"])
+    assert "--engine-only" in site.setup("--family", "own").json["findings"][0]["fix"]["text"]
+    model = shutil.copy(site.model, tmp_path)
+    site.setup("--family", "own", "--model", model, "--no-serve")
+    os.unlink(model)
+    report = site.run("setup", "--dry-run").json
+    assert (report["findings"][0]["summary"], report["plan"]["family"]) == (
+        f"The model is gone from {model}.",
+        "smollm",
+    )
+
+
+def test_a_pinned_engine_that_is_lost_can_be_unpinned(site, doctor_home):
+    site.publish("1")
+    site.setup("--engine-only")
+    site.run("pin")
+    shutil.rmtree(doctor_home / "installs")
+    assert "pin --off" in site.setup("--engine-only").json["findings"][0]["fix"]["text"]
+    assert site.run("pin", "--off").json["pinned"] is False
 
 
 def test_update_never_moves_to_the_cpu_because_the_gpu_is_gone(site):

@@ -202,6 +202,7 @@ def test_a_dry_run_writes_nothing(cli, doctor_home):
         (["--model", "absent.gguf"], "absent.gguf"),
         (["--host", "0.0.0.0"], "--api-key"),
         (["--", "--host", "0.0.0.0"], "before the `--`"),
+        (["--", "--api-prefix=/llm"], "a proxy"),
         (["deepseek"], "deepseek"),
         (["--package", "build"], "--package"),
     ],
