@@ -180,7 +180,7 @@ def _install_and_prove(
             require_loadable(runtime, model)
         precompile.forget_stale(runtime, machine.signature(candidate))
         smoke(runtime, candidate, view)
-        prove_engine(runtime, candidate, view, model and memory_for(candidate, model, machine, context))
+        prove_engine(runtime, candidate, view, memory_for(candidate, model, machine, context) if model else None)
         return Proven(machine.runtime(store.commit(install), candidate), candidate)
 
 
