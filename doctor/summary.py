@@ -20,7 +20,7 @@ def summary_rows(snapshot: Snapshot) -> list[tuple[str, str]]:
     rows += [("Driver", _driver(snapshot)), *_gpus(snapshot), ("Peer copies", _peers(snapshot))]
     for kind, label in _LIBRARIES.items():
         if library := facts.loaded(snapshot, kind):
-            route = "" if library.route == "other" else f" (by {library.route})"
+            route = "" if library.route in ("other", "unreached") else f" (by {library.route})"
             rows.append((label, library.real + route))
     return [row for row in rows if row[1]]
 

@@ -79,7 +79,7 @@ def examine_source(
         )
 
 
-@click.command()
+@click.command(short_help="Name the root cause of a GPU fault, and prove its cure.")
 @click.option("--require", type=click.Choice(["gpu"], case_sensitive=False), help="Make it an error to have no GPU.")
 @click.option("--save", type=Path, metavar="FILE", help="Write the snapshot, without names, UUIDs or secrets.")
 @source_options

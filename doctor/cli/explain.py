@@ -24,7 +24,7 @@ _WHOSE = {
 }
 
 
-@click.command()
+@click.command(short_help="Read a log, and say what is at fault.")
 @click.argument("file", required=False)
 @output.json_option
 def explain(file: str | None, as_json: bool) -> int:

@@ -18,7 +18,7 @@ from feed.failures import BadInput
 from feed.findings import errors
 
 
-@click.command()
+@click.command(short_help="Tell whether a build or a model will run on a card.")
 @click.argument("path", required=False)
 @click.option("--archs", metavar="LIST", help='Judge an arch list in place of a file: "86-real;89-virtual", 8.6+PTX.')
 @click.option("--context", type=click.IntRange(min=1), metavar="TOKENS", help="For a model: the context to plan for.")

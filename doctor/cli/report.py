@@ -24,7 +24,10 @@ from feed.findings import Finding
 _LOG_LINES, _LINE_LENGTH, _VERSION_LINES = 40, 400, 8
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(
+    short_help="Write the Markdown that a maintainer would ask for.",
+    context_settings={"allow_interspersed_args": False},
+)
 @source_options
 @click.option("--log", type=Path, metavar="FILE", help="Explain this log too, and quote its end.")
 @click.option("-o", "--output", "destination", type=Path, metavar="FILE", help="Write to a file instead of stdout.")
