@@ -62,7 +62,7 @@ class Tree:
         if os.path.isdir(path) and not os.path.islink(path):
             raise Refused(f"{'/'.join(name)!r} is both a file and a folder")
         self._links.pop(place, None)
-        rename(Path(spooled), Path(path))
+        rename(spooled, path)
         return place
 
     def make_links(self) -> None:
@@ -80,7 +80,7 @@ class Tree:
             self._imitate(place, ends[place])
 
     def _path(self, place: Parts) -> str:
-        return os.path.join(self._root, *place)
+        return os.sep.join((self._root, *place))
 
     def _follow(self, start: Parts, steps: Parts) -> Parts:
         """Where `steps` lead from the real folder `start`, through the declared links and those already on disk."""
