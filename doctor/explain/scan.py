@@ -21,6 +21,8 @@ QUOTA = 100
 _OVERLAP = 2048
 _AROUND = 200
 """How much of a long line is kept on each side of a match."""
+_LONG_MATCH = 1024
+"""A match counts once more for each this many bytes: on one endless line, each would take a whole block."""
 _UNWRAPPED_BLOCKS = 64
 """Only what a person copied from a terminal is wrapped, and that is short."""
 
@@ -98,7 +100,8 @@ def scan(pieces: Iterable[str], quotas: Mapping[str, int]) -> Log:
             for pattern in candidates(view.data):
                 if left[pattern]:
                     matches = list(islice(compiled(pattern).finditer(view.data), left[pattern]))
-                    left[pattern] -= len(matches)
+                    spent = sum(1 + (match.end() - match.start()) // _LONG_MATCH for match in matches)
+                    left[pattern] = max(0, left[pattern] - spent)
                     keep(pattern, view, matches)
                 if not left[pattern]:
                     last_seen[pattern] = block
