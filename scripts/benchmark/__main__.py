@@ -22,6 +22,7 @@ CPU_ROWS = {
     "install-cuda": cpu_rows.install_cuda,
     "download": cpu_rows.download,
     "matrix": cpu_rows.matrix,
+    "explain": cpu_rows.explain,
 }
 GPU_ROWS = {"check-gpu": gpu_rows.check, "first-answer": gpu_rows.first_answer}
 ROWS = CPU_ROWS | GPU_ROWS

@@ -6,10 +6,11 @@ import json
 import random
 import shutil
 import sys
+import tomllib
 from collections.abc import Iterator
 from pathlib import Path
 
-from timing import DOCTOR, Absent, Bench, Env, Line, Run, at_most, faster, memory, tool
+from timing import DOCTOR, ROOT, Absent, Bench, Env, Line, Run, at_most, faster, memory, tool
 
 SETUP = (*DOCTOR, "setup", "--feed", "bundled", "--engine", "llama.cpp", "--engine-only", "--yes")
 DOWNLOAD = """
@@ -187,3 +188,22 @@ def matrix(bench: Bench) -> Iterator[Line]:
 
     few, many = bench.interleaved(lambda: over(1_000), lambda: over(10_000), runs=3, warm_up=False)
     yield at_most("`matrix` on 10,000 snapshots, against 1,000", many, few, 12)
+
+
+def explain(bench: Bench) -> Iterator[Line]:
+    cases = tomllib.loads((ROOT / "fixtures/logs/short.toml").read_text())["logs"].values()
+    faults = [line for case in cases for line in case["text"].splitlines()]
+    seeded = random.Random(0)
+    shapes = {
+        "a healthy server's log": (ROOT / "fixtures/logs/captured/healthy-gpu.log").read_text(),
+        "nothing but error lines": "\n".join(seeded.choices(faults, k=100_000)),
+        "one line of errors": " ".join(seeded.choices(faults, k=100_000)),
+    }
+    log = bench.scratch / "large.log"
+    for shape, text in shapes.items():
+        with log.open("wb") as stream:
+            while stream.tell() < 10**8:
+                stream.write(text.encode()[: 10**8 - stream.tell()])
+        (run,) = bench.interleaved(lambda: bench.run(*DOCTOR, "explain", log, codes=(0, 1)), runs=3, warm_up=False)
+        met = run.seconds < 10 and run.peak < 200e6
+        yield Line(f"`explain` on 100 MB: {shape}", str(run), f"{run.peak / 1e6:.0f} MB", "10 s, 200 MB", met)
