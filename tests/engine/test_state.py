@@ -1,0 +1,26 @@
+from engine.state import Engine, Served, State, read_state
+
+# As release 0.1.0 writes it. Every later release must open this text unchanged.
+FORMAT_1 = """{
+  "schema": 1,
+  "engine": {"install": "b", "feed": "team", "cpu": false, "proven_on": "driver 580.178.04, NVIDIA H200 (sm_90)",
+             "precompile": false, "flags": ["--temp", "0.6"]},
+  "previous": {"install": "a", "feed": null, "cpu": true, "proven_on": "the CPU", "precompile": true, "flags": []},
+  "pinned": true,
+  "family": "smollm",
+  "model": {"name": "smollm2-135m-f16", "path": "/models/smollm.gguf", "context": 4096},
+  "port": 9000
+}"""
+
+
+def test_format_1_opens_whole(tmp_path):
+    (tmp_path / "state.json").write_text(FORMAT_1)
+    proven_on = "driver 580.178.04, NVIDIA H200 (sm_90)"
+    assert read_state(tmp_path) == State(
+        engine=Engine(install="b", feed="team", proven_on=proven_on, precompile=False, flags=("--temp", "0.6")),
+        previous=Engine(install="a", cpu=True, proven_on="the CPU"),
+        pinned=True,
+        family="smollm",
+        model=Served(name="smollm2-135m-f16", path="/models/smollm.gguf", context=4096),
+        port=9000,
+    )
