@@ -129,7 +129,6 @@ for _command in (mirror, init, publish, import_builds, advisories, revoke, refre
 
 def _revoked_installs() -> list[Finding]:
     from engine.store import Store
-
     from feed.files import home
 
     packages = [install.offer.package for install in Store(home()).installs()]
