@@ -10,7 +10,7 @@ from engine.store import Install
 # On macOS, DYLD_LIBRARY_PATH would also replace the system frameworks' own libraries with any of the same name.
 _LIBRARY_PATH = {"win32": "PATH", "darwin": "DYLD_FALLBACK_LIBRARY_PATH"}.get(sys.platform, "LD_LIBRARY_PATH")
 _LIBRARY_PATTERN = {"win32": "*.dll", "darwin": "*.dylib"}.get(sys.platform, "*.so*")
-_SELECTORS = {"cuda": "CUDA_VISIBLE_DEVICES", "hip": "ROCR_VISIBLE_DEVICES"}
+GPU_SELECTORS = {"cuda": "CUDA_VISIBLE_DEVICES", "hip": "ROCR_VISIBLE_DEVICES"}
 _JIT_CACHE_BYTES = 4 << 30  # The most that the driver accepts.
 
 
@@ -23,12 +23,12 @@ def engine_environment(
     if path := os.pathsep.join(filter(None, folders)):
         env[_LIBRARY_PATH] = path
     backend = install.offer.package.needs.backend
-    if gpu_ids and backend in _SELECTORS:
+    if gpu_ids and backend in GPU_SELECTORS:
         if backend == "hip":
             # These would filter, a second time, a list that is already final.
             env.pop("HIP_VISIBLE_DEVICES", None)
             env.pop("CUDA_VISIBLE_DEVICES", None)
-        env[_SELECTORS[backend]] = ",".join(gpu_ids)
+        env[GPU_SELECTORS[backend]] = ",".join(gpu_ids)
     if backend == "cuda":
         env |= {"CUDA_CACHE_PATH": str(install.jit_cache), "CUDA_CACHE_MAXSIZE": str(_JIT_CACHE_BYTES)}
     return env

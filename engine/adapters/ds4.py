@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from engine.adapters.base import Adapter, Command, GpuUse, Launch, flags_in
+from engine.environment import GPU_SELECTORS
 from engine.models.model import Model
 from engine.models.plan import MemoryPlan
 from feed.failures import BadInput, Failure
@@ -13,7 +14,6 @@ _REPOSITORY = "antirez/deepseek-v4-gguf"
 _ARCHITECTURES = ("deepseek4", "deepseek41", "glm-dsa", "glm5-next", "qwen4exp")
 """Those of recent versions. The first versions know only `deepseek4`."""
 _BACKEND_FLAGS = {"cpu": "--cpu", "cuda": "--cuda", "hip": "--rocm", "metal": "--metal"}
-_SELECTORS = {"cuda": "CUDA_VISIBLE_DEVICES", "hip": "ROCR_VISIBLE_DEVICES"}
 _PLACING_FLAGS = {"--ssd-streaming", "--gpu-vram", "--gpu-devices"}
 _GPU_STARTED = re.compile(r"ds4: (?:cuda|metal|rocm) backend initialized.*", re.IGNORECASE)
 _BY_HAND = "Or choose the flags yourself: `doctor run -- ds4-server ...`."
@@ -75,7 +75,7 @@ class Ds4(Adapter):
         else:
             self.vet(launch.usage, plan)
             arguments += self.plan_flags(plan)
-            if plan.kind != "split" and plan.tensor_split and (selector := _SELECTORS.get(launch.backend)):
+            if plan.kind != "split" and plan.tensor_split and (selector := GPU_SELECTORS.get(launch.backend)):
                 # Unless it is told to split, it takes the first GPU that it sees.
                 env[selector] = env[selector].split(",")[plan.tensor_split.index(max(plan.tensor_split))]
         # Its Metal kernels are read from source files beside the program, relative to the working folder.
