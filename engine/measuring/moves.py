@@ -44,7 +44,7 @@ def moves(plan: MemoryPlan, cores: int, logical_cores: int, *, lossy: bool) -> I
     # Beside layers on the CPU, picking a token takes too little of the time to matter.
     if on_gpu and plan.kind != "layers-on-cpu" and not now.gpu_sampling:
         yield Move("tokens picked on the GPU", Settings(gpu_sampling=True))
-    # Slots that share a cache get a slower kernel for attention.
+    # Slots that share a long cache get a slower kernel for attention.
     if (now.slots or 1) > 1:
         yield Move("one request at a time", Settings(slots=1))
     if on_cpu:

@@ -58,7 +58,20 @@ def test_the_key_goes_in_the_environment_where_the_build_reads_it_there():
     assert "--api-key secret" in line()
     command = LlamaCpp().command(replace(LAUNCH, usage="(env: LLAMA_API_KEY)"))
     assert "secret" not in command.arguments and command.env["LLAMA_API_KEY"] == "secret"
-    assert command.env.keys() - {"GLIBC_TUNABLES"} == {"PATH", "LLAMA_API_KEY"}
+    assert command.env.keys() - {"GLIBC_TUNABLES", "LLAMA_KV_ROWS_DISABLE"} == {"PATH", "LLAMA_API_KEY"}
+
+
+def test_slots_gather_their_own_cells_only_in_a_long_cache_or_where_the_user_chose_them(tmp_path):
+    def sharing(context, **changes):
+        settings = Settings(context=context, slots=4, shared_context=True)
+        return replace(LAUNCH, plan=replace(LAUNCH.plan, settings=settings), data=tmp_path, **changes)
+
+    def gathers(launch):
+        return "LLAMA_KV_ROWS_DISABLE" not in LlamaCpp().command(launch).env
+
+    assert not gathers(sharing(16384)) and not gathers(sharing(4096, beside=(sharing(8192, model_name="other"),)))
+    assert gathers(sharing(32768)) and gathers(sharing(4096, beside=(sharing(32768, model_name="other"),)))
+    assert gathers(sharing(4096, flags=("-np", "4"))) and gathers(sharing(0)) and gathers(sharing(4096, backend="cpu"))
 
 
 @pytest.mark.skipif(not LOADER.exists(), reason="needs glibc's loader")
