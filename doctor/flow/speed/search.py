@@ -134,13 +134,14 @@ class Search:
         adapter = best.proven.runtime.adapter
         takes = adapter.build(best.proven.candidate.offer.package.version, self.best.usage).takes
         theirs = adapter.parse(best.deployment.flags_of(best.served)).chosen()
+        old = best.estimate()
         for move in self._moves(lossy):
             chosen, name = move.settings.chosen(), move.subject
             if (install, name, chosen[name]) in self.tried or chosen.keys() - takes or chosen.keys() & theirs.keys():
                 continue
             setup = replace(best, settings=best.settings.merged(move.settings))
             with contextlib.suppress(Failure):
-                new, old = setup.estimate(), best.estimate()
+                new = setup.estimate()
                 if _is_worth_a_trial(new, old) and not (name == "micro_batch" and self._slows_answers(new, old)):
                     # If it is kept, the step back from it is no news either.
                     now = move.instead_of or getattr(self.best.plan.settings, name)
