@@ -158,7 +158,7 @@ def _after_setup(case: Case) -> Generator[Line, None, tuple[Load, int]]:
 
 
 def _after_tune(case: Case, load: Load, context: int) -> Iterator[Line]:
-    bench, tried = case.bench, BY_HAND.get(case.name, _ALL_ON_GPU)
+    bench = case.bench
     with contextlib.ExitStack() as servers:
         with real_shapes.only_free(case.free):
             bench.run(*DOCTOR, "tune", "--minutes", bench.options.minutes, "--json")
@@ -166,11 +166,19 @@ def _after_tune(case: Case, load: Load, context: int) -> Iterator[Line]:
             servers.callback(bench.run, *DOCTOR, "tune", "--reset")
             ours = servers.enter_context(case.ours("serve")).client
             ours.warm_up(load)
-        bare = (case.bare(f"-c {context} {_ALWAYS} {flags}", load, GLIBC_TUNABLES=HUGE_PAGES) for flags in tried)
-        tuned, *by_hand = _by_turns([ours, *map(servers.enter_context, bare)], load)
+        rivals = {}
+        for flags in BY_HAND.get(case.name, _ALL_ON_GPU):
+            bare = case.bare(f"-c {context} {_ALWAYS} {flags}", load, GLIBC_TUNABLES=HUGE_PAGES)
+            try:
+                rivals[flags] = servers.enter_context(bare)
+            except subprocess.CalledProcessError:
+                yield Line(f"{case.name}: flags", f"`{flags}` did not start")
+        if not rivals:
+            return
+        tuned, *by_hand = _by_turns([ours, *rivals.values()], load)
 
-    best = max(by_hand, key=lambda speeds: speeds[0] * speeds[1] ** 2)
-    yield Line(f"{case.name}: flags", f"tuned `{kept}`; best by hand `{tried[by_hand.index(best)]}`")
+    flags, best = max(zip(rivals, by_hand, strict=True), key=lambda rival: rival[1][0] * rival[1][1] ** 2)
+    yield Line(f"{case.name}: flags", f"tuned `{kept}`; best by hand `{flags}`")
     for what, after, theirs in zip(("prompts", "answers"), tuned, best, strict=True):
         yield _ratio(f"{case.name}: {what} after `tune`, against the best by hand", after, theirs, 0.95)
 
