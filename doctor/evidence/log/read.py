@@ -50,16 +50,24 @@ def _evidence(log: Log, signs: Sequence[Sign], known: Evidence | None = None) ->
     return replace(known, run=run, signs=seen, crash=stacks.faulting(log), finished=finished, answered=answered)
 
 
-def _runs(log: Log, signs: Sequence[Sign]) -> tuple[Evidence, ...]:
-    """The last start of the server, the last that loaded a model, and all before those as one."""
+def _runs(log: Log, signs: Sequence[Sign], as_one: Evidence | None) -> tuple[Evidence, ...]:
+    """The last start of the server, the last that loaded a model, and all before those as one.
+
+    `as_one` is the evidence of all of `log`, where that has been worked out.
+    """
     cuts = starts.cuts(log)
+    if not cuts:
+        return (_as_run(as_one or _evidence(log, signs), log, 0),)
     whole, runs = machine.machine_in(log), []
     for start, end in zip([0, *cuts], [*cuts, None], strict=True):
         part = log.part(start, end)
-        evidence = _evidence(part, signs, machine.as_started(whole, part) if cuts else whole)
-        suspects = tuple(unknown.suspects(part, evidence.signs))
-        runs.append(replace(evidence, suspects=suspects, models=starts.models(part), first_line=start))
+        runs.append(_as_run(_evidence(part, signs, machine.as_started(whole, part)), part, start))
     return tuple(runs)
+
+
+def _as_run(evidence: Evidence, log: Log, first_line: int) -> Evidence:
+    suspects = tuple(unknown.suspects(log, evidence.signs))
+    return replace(evidence, suspects=suspects, models=starts.models(log), first_line=first_line)
 
 
 def _reports(log: Log, signs: Sequence[Sign]) -> tuple[tuple[Evidence, ...], ...]:
@@ -68,13 +76,16 @@ def _reports(log: Log, signs: Sequence[Sign]) -> tuple[tuple[Evidence, ...], ...
     drivers = {later.line for earlier, later in pairwise(log[machine.DRIVER]) if later.value != earlier.value}
     posts = sorted(others | drivers | {hit.line for hit in log[_POST]})[:_MOST_POSTS]
     reports, first = [], 0
+    so_far: Evidence | None = None
     for start, end in zip(posts, [*posts[1:], None], strict=False):
         earlier = log.part(first, start)
-        so_far, post = _evidence(earlier, signs), _evidence(log.part(start, end), signs)
+        so_far, post = so_far or _evidence(earlier, signs), _evidence(log.part(start, end), signs)
         if _is_another_machine(so_far, post, said_so=start in others):
-            reports.append(_runs(earlier, signs))
-            first = start
-    return (*reports, _runs(log.part(first, None), signs))
+            reports.append(_runs(earlier, signs, so_far))
+            first, so_far = start, post
+        else:
+            so_far = None
+    return (*reports, _runs(log.part(first, None), signs, so_far))
 
 
 def _is_another_machine(earlier: Evidence, later: Evidence, *, said_so: bool) -> bool:
