@@ -11,6 +11,7 @@ from feed.base.findings import FindingId
 
 Confidence = Literal["certain", "likely", "possible"]
 Blame = Literal["machine", "package", "model", "engine", "settings", "unknown"]
+Progress = Literal["serves-soon", "runs", "runs-its-only-model", "runs-by-itself"]
 
 
 class Depth(IntEnum):
@@ -78,6 +79,8 @@ class Sign(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """It says that something failed, and hardly what. A wording or a stage then gives a better guess."""
     latest: bool = False
     """Its last lines count, and not its first: a run may slow down as it goes."""
+    past_once: Progress | None = None
+    """What shows that the program got over it, so that it is only a warning."""
     topic: str | None = None
     """Names the rule that weighs it against the other facts."""
     rivals: tuple[FindingId, ...] = ()

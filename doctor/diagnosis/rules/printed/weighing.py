@@ -8,7 +8,7 @@ from doctor.diagnosis.rules import placement
 from doctor.diagnosis.rules.leads import Lead, Weigher
 from doctor.diagnosis.rules.printed import builds, calls, crashes, memory, models, no_gpu, platforms, slow
 from doctor.evidence.known import Evidence
-from doctor.evidence.signs import Depth, Sighting, Sign
+from doctor.evidence.signs import Depth, Progress, Sighting, Sign
 
 Weighed = tuple[Sign, Lead]
 
@@ -53,20 +53,28 @@ def _is_past(sign: Sign, sighting: Sighting, evidence: Evidence) -> bool:
     """A server outlives its runner's crash, which is still a fault. It does not outlive what keeps it from starting."""
     if sign.topic == "remark":
         return False
-    if sighting.went_on and (sign.depth in ("failure", "noise") or sign.id == "state.unwritable"):
+    if sighting.went_on and (sign.past_once == "serves-soon" or sign.depth in ("failure", "noise")):
         return True
-    if not sighting.outlived:
-        return False
-    if sign.topic == "any-error" or sign.id == "network.port":
-        return True
-    if sign.topic == "timed-out":
-        return len(evidence.models) <= 1
-    if sign.advice == "package.no-wheel" or (sighting.only_warned and sign.id in _OF_A_FILE):
-        # A program with one model, which then ran, had that model and its own packages.
-        return evidence.run.app not in _WITH_MANY_MODELS
+    needed = sign.past_once or (_enough_after_a_warning(sign, evidence) if sighting.only_warned else None)
+    return sighting.outlived and needed in set(_progress(evidence))
+
+
+def _enough_after_a_warning(sign: Sign, evidence: Evidence) -> Progress | None:
+    if sign.id in _OF_A_FILE:
+        return "runs-by-itself"
     of_a_request = sign.id in _OF_A_REQUEST and sign.depth != "noise"
     gpu_works = sign.id.startswith(placement.OF_THE_GPU) and placement.cpu_share(evidence.run) == 0
-    return sighting.only_warned and (of_a_request or gpu_works)
+    return "runs" if of_a_request or gpu_works else None
+
+
+def _progress(evidence: Evidence) -> Iterator[Progress]:
+    """What it shows that this program still ran."""
+    yield "runs"
+    if len(evidence.models) <= 1:
+        yield "runs-its-only-model"
+    if evidence.run.app not in _WITH_MANY_MODELS:
+        # A program that is started with one model had that model, and its own packages.
+        yield "runs-by-itself"
 
 
 def _against_the_facts(lead: Lead, sign: Sign, sighting: Sighting, evidence: Evidence) -> Lead | None:
@@ -91,7 +99,7 @@ TOPICS: dict[str, Weigher] = {
     "remark": lambda lead, *_: replace(lead, severity="warning"),
     "near-the-end": lambda lead, sighting, _: lead if sighting.near_end else None,
     "unless-finished": lambda lead, _, evidence: replace(lead, severity="warning") if evidence.finished else lead,
-    **dict.fromkeys(("hang", "timed-out", "wording", "stage"), lambda lead, *_: lead),
+    **dict.fromkeys(("hang", "wording", "stage"), lambda lead, *_: lead),
     "no-gpu-seen": _elsewhere,
     "advisory": _elsewhere,
 }
