@@ -11,6 +11,7 @@ from feed.base.findings import FindingId
 
 Confidence = Literal["certain", "likely", "possible"]
 Blame = Literal["machine", "package", "model", "engine", "settings", "unknown"]
+Task = Literal["compiling", "conversion"]
 Progress = Literal["serves-soon", "runs", "runs-its-only-model", "runs-by-itself"]
 
 
@@ -79,6 +80,8 @@ class Sign(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """It says that something failed, and hardly what. A wording or a stage then gives a better guess."""
     latest: bool = False
     """Its last lines count, and not its first: a run may slow down as it goes."""
+    task: Task | None = None
+    """Only that task prints it. The table that it stands in says so."""
     past_once: Progress | None = None
     """What shows that the program got over it, so that it is only a warning."""
     topic: str | None = None
@@ -122,6 +125,8 @@ class Suspect(Struct, frozen=True):
     """The log stops there."""
     failed: bool
     """The log reports a failure."""
+    tasks: frozenset[Task]
+    """Those that the log shows."""
 
 
 class Likeness(Struct, frozen=True):

@@ -6,6 +6,8 @@ from doctor.diagnosis.advice.table import word
 from doctor.diagnosis.explain import explain_text
 from doctor.evidence.known import Evidence
 from doctor.evidence.log import likeness
+from doctor.evidence.log.read import read_log
+from doctor.evidence.log.unknown import likenesses
 from doctor.evidence.snapshot import Host, Snapshot
 
 PORT = "cannot bind the listening socket, its address is taken already"
@@ -54,3 +56,34 @@ def test_a_message_that_is_known_by_its_status_says_nothing_of_another():
 def test_the_advice_that_an_example_lends_needs_no_value_from_a_rule():
     for name in {example.sign.advice or example.sign.id for example in likeness.examples()}:
         assert word(f"{{{name}}}", Evidence(machine=Snapshot(host=Host(platform="linux-x86_64"))), {})
+
+
+def test_a_builds_messages_are_borrowed_only_where_something_is_built():
+    line = "Error: no compiler for CUDA could be found anywhere"
+
+    def borrows(text):
+        ((evidence,),) = read_log([text]).reports
+        return any(like.sign.task for suspect in evidence.suspects for like in likenesses(suspect))
+
+    assert borrows(line) and not borrows(line.replace("compiler", "toolkit"))
+
+
+def test_a_programs_name_is_no_likeness():
+    assert explain_text("Error: llama-server process has terminated: exit status 1")[0].id == "engine.bug"
+
+
+@pytest.mark.parametrize(
+    ("facts", "cause"),
+    [
+        ("RAM: 16 GB\nllama-3-70b.Q4_0.gguf", "memory.host"),
+        ("RAM: 64 GB\nllama-3-70b.Q4_0.gguf", "engine.bug"),
+        ("16 GB VRAM\nllama-3-70b.Q4_0.gguf", "engine.bug"),
+        ("RAM: 32 GB\nGPU: NVIDIA RTX 4090\nllama-3-70b.Q4_0.gguf", "engine.bug"),
+        ("CPU: Intel Core i5-3470", "cpu.illegal-instruction"),
+        ("CPU: Intel Core i5-13400", "engine.bug"),
+        ("CPU: Intel Core i5-3470\nSegmentation fault", "engine.bug"),
+    ],
+)
+def test_an_end_without_a_reason_is_put_down_to_what_the_machine_lacks(facts, cause):
+    first = explain_text(f"{facts}\n(Exit code: 18446744072635810000). Unknown error.\n")[0]
+    assert (first.id, first.confidence) == (cause, "possible")

@@ -311,8 +311,8 @@ def test_a_fault_beside_a_shutdown_or_in_a_conversion_is_not_excused():
     assert cause(read("Error during conversion: 'lm_head.weight'\n")) != "none"
 
 
-def traceback(file, function, error):
-    frames = [("/home/user/main.py", "<module>"), (file, function)]
+def traceback(file, function, error, between=()):
+    frames = [("/home/user/main.py", "<module>"), *((name, "call") for name in between), (file, function)]
     shown = "".join(f'  File "{name}", line 12, in {where}\n    x = go(y)\n        ^^^^^\n' for name, where in frames)
     return f"Traceback (most recent call last):\n{shown}{error}\n"
 
@@ -323,6 +323,7 @@ def traceback(file, function, error):
         traceback("/home/user/chat.py", "ask", "AttributeError: 'str' object has no attribute 'content'"),
         traceback("lib/site-packages/langchain_core/prompts/base.py", "_validate_input", "KeyError: 'question'"),
         traceback("lib/site-packages/llama_index/core/indices/base.py", "build", "TypeError: 'int' is not iterable"),
+        traceback("/home/user/chat.py", "ask", "KeyError: 'choices'", ["lib/site-packages/click/core.py"] * 4),
         "<ipython-input-5-ab12> in <cell line: 1>()\n----> 1 llm('hi')\n\nNameError: name 'llm' is not defined\n",
     ],
 )

@@ -78,6 +78,7 @@ _VANISHED = Sign(
     depth="failure",
     confidence="possible",
     summary="The program ended without a word as it loaded the model, most often because it cannot run this one.",
+    topic="ended",
     advice="engine.vanished",
     rivals=("engine.bug", "memory.vram", "cpu.illegal-instruction"),
 )

@@ -12,10 +12,10 @@ from msgspec import Struct
 from doctor.evidence.log.tables import tables
 from doctor.evidence.signs import Message, Sign
 
-# Folders, loggers' fields and the blanks of format strings hold the same words whatever went wrong.
+# Folders, loggers' fields, format strings' blanks and programs' names hold the same words whatever went wrong.
 _BESIDE_THE_POINT = re.compile(
     r"(?<![^\s'\"`=:(])[^\s'\"`=:(]*[/\\](?=\w)|\.(?:py|go):\d+|\b\w+\.cc:\d+\]"
-    r"|\b(?:time|level|source)=\S+|%[-\d.]*[lz]*[a-z]|\{\w*\}"
+    r"|\b(?:time|level|source)=\S+|%[-\d.]*[lz]*[a-z]|\{\w*\}|\bllama[-.\x20](?:server|runner|cli|cpp)\b"
 )
 _PATTERN_SYNTAX = re.compile(r"\\x\w\w|\\\w|\{[\d,]*\}|\[[^]]*\]|<\w+>|\(\?-?i?:")
 _CODE = r"0x\w+|(?<![\w.:/-])-?\d{1,10}(?![\w:/-]|\.\d)"
@@ -25,7 +25,7 @@ _FILLER = re.compile(
     r"an|the|to|of|in|is|are|was|be|been|for|on|at|by|with|and|or|it|this|that|as|from|your?|please"
     r"|msg|err|errors?|info|warn|warning|debug|host|runtime|exception|exit|exited|status|code|signal"
 )
-_NO_FAULT = ("stage", "remark", "no-gpu-seen")
+_NO_FAULT = ("stage", "remark", "no-gpu-seen", "small-board", "old-cpu", "ram-size", "model-size")
 _STEM = 7  # letters
 _NEAREST = 50
 _IN_PATTERN = 2

@@ -2,6 +2,7 @@
 
 Patterns ignore case. A space stands for any run of spaces and line breaks, since pasted text wraps,
 and a literal one is `\\x20`. `<BOL>` is the start of a line after any prefix, and `<EOL>` is its end.
+`<STATUS>` is what a shell, a launcher or systemd prints before an exit status.
 """
 
 import re
@@ -17,6 +18,7 @@ _PREFIX = (
     r"(?:[>`\x20\t]|[\w.-]+\x20+\||\w+\x20+\d+\x20[\d:]+\x20|[\w.-]+\x20[\w.@-]+(?:\[\d+\])?:\x20|\d[\d:.TZ+-]+\x20"
     r"|std(?:out|err)\x20F\x20|\[[^\]\n]*\])*"
 )
+_STATUS = r"(?:exit(?:ed)?[\s_]*(?:with\s*)?(?:code|status)|return[\s_]?code|exited,\s*status)[\s:='\x22(]*"
 # How far they reach: not at all; to the end of a word; over a line's prefix; to the end of a line.
 _WILDCARDS = ("", r"\\[Sw][^ ]*[*+]", "<BOL>", r"\.\*|\[\^[^]]*\][*+]")
 
@@ -93,4 +95,5 @@ def _options(memory: int) -> Any:
 
 def _source(pattern: str) -> bytes:
     expanded = pattern.replace(" ", r"[\s>]*").replace("<BOL>", rf"(?:^|\r){_PREFIX}")
+    expanded = expanded.replace("<STATUS>", _STATUS)
     return ("(?m)" + expanded.replace("<EOL>", r"[`\x20\t]*(?:\r|$)")).encode()

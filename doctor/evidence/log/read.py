@@ -37,6 +37,7 @@ class Reading(Struct, frozen=True):
 def read_log(pieces: Iterable[str], more_signs: Sequence[Sign] = ()) -> Reading:
     signs = (*tables().sign, *more_signs)
     patterns = (*sightings.patterns(signs), *harmless.patterns(), *cues().values(), _POST, _ME_TOO, *starts.PATTERNS)
+    patterns += tuple(unknown.TASKS.values())
     log = scan(pieces, dict.fromkeys(patterns, QUOTA) | machine.QUOTAS | program.QUOTAS | load.QUOTAS | stacks.QUOTAS)
     return Reading(_reports(log, signs), harmless.harmless_lines(log), tuple(hit.source for hit in log.ending))
 

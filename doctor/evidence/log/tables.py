@@ -4,11 +4,12 @@ import tomllib
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 from msgspec import Struct
 
-from doctor.evidence.signs import Message, Sign
+from doctor.evidence.signs import Message, Sign, Task
 
 # Between signs of equal weight, the first wins.
 _SIGNS = (
@@ -20,6 +21,8 @@ _SIGNS = (
     "build",
     "compiling",
     "packages",
+    "launching",
+    "embedders",
     "memory",
     "conversion",
     "checkpoint",
@@ -27,6 +30,7 @@ _SIGNS = (
     "network",
     "settings",
     "engine",
+    "circumstances",
     "placement",
     "speed",
 )
@@ -62,6 +66,8 @@ def tables() -> Tables:
     for name in _FILES:
         text = (Path(__file__).with_name("signs") / f"{name}.toml").read_text(encoding="utf-8")
         for key, rows in tomllib.loads(text).items():
+            if key == "sign" and name in get_args(Task):
+                rows = [row | {"task": name} for row in rows]
             merged.setdefault(key, []).extend(rows)
     return msgspec.convert(merged, Tables)
 

@@ -8,7 +8,7 @@ from doctor.evidence.log.patterns import says
 from doctor.evidence.log.prose import voice
 from doctor.evidence.log.scan import Hit, Log
 from doctor.evidence.log.tables import any_of, cues
-from doctor.evidence.signs import Likeness, Sighting, Suspect
+from doctor.evidence.signs import Likeness, Sighting, Suspect, Task
 
 _MOST_LINES = 40
 _FEW = 10
@@ -22,6 +22,13 @@ _SOURCE_CODE = re.compile(
 _RAISE = re.compile(r"\braise \w+\(f?[\"']")
 # Of a report on the machine, such as `nvidia-smi -q` or `collect_env`.
 _ROW = re.compile(r"[:=] +(?:No|None|N/A|Not \w+|Could not collect|\d+)\s*$|^\W*Vulnerability |^\W*\|.*\|$")
+TASKS: dict[Task, str] = {
+    "compiling": (
+        r"cmake|\bmake\b|nvcc|hipcc|ninja|\bg(?:cc|\+\+)|clang|cl\.exe|\bld\b|compil|\bbuil[dt]|setup\.py|\bpip\b"
+        r"|\.(?:c|cpp|cu|cuh|h)[:(]\d+[:,)]\d*\W+(?:fatal\x20)?error|\b(?:C|LNK|MSB)\d\d\d\d\b|CUDA_HOME"
+    ),
+    "conversion": r"conver[ts]|quantiz|hf-to-gguf|gguf[_-]writer|ollama create|Modelfile|gathering model",
+}
 
 
 def suspects(log: Log, seen: Sequence[Sighting]) -> Iterator[Suspect]:
@@ -32,9 +39,10 @@ def suspects(log: Log, seen: Sequence[Sighting]) -> Iterator[Suspect]:
     errors = [hit for pattern in vague for hit in log[pattern]]
     wrappers = [hit for pattern, sign in vague.items() if sign.depth == "failure" for hit in log[pattern]]
     known = {source.line for each in seen if each.sign.depth == "slow" for source in each.sources}
+    tasks = frozenset(task for task, pattern in TASKS.items() if log[pattern])
     for hit in (hit for hit in _complaints(log, errors) if hit.line not in known):
         warned = says(_WARNED, hit.context)
-        yield Suspect(hit.source, hit.context, _reason(hit, wrappers), warned, _ends(hit, log), bool(errors))
+        yield Suspect(hit.source, hit.context, _reason(hit, wrappers), warned, _ends(hit, log), bool(errors), tasks)
 
 
 def likenesses(suspect: Suspect) -> Iterator[Likeness]:
@@ -43,8 +51,9 @@ def likenesses(suspect: Suspect) -> Iterator[Likeness]:
     if not suspect.failed and any(says(example.message.pattern, suspect.line) for example, _ in nearest[:_FEW]):
         return
     for example, score in nearest:
-        if not (example.sign.unless and says(example.sign.unless, suspect.line)):
-            yield Likeness(suspect, example.sign, example.message.example, score)
+        sign = example.sign
+        if sign.task in (None, *suspect.tasks) and not (sign.unless and says(sign.unless, suspect.line)):
+            yield Likeness(suspect, sign, example.message.example, score)
 
 
 def _complaints(log: Log, errors: Sequence[Hit]) -> list[Hit]:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.rules import facts, loader, placement
 from doctor.diagnosis.rules.leads import Lead, Weigher
+from doctor.diagnosis.rules.printed import circumstances
 from doctor.evidence.known import Evidence
 from doctor.evidence.log.patterns import says
 from doctor.evidence.signs import Depth, Sighting
@@ -15,6 +16,7 @@ from engine.driver.records import Fault
 from feed.base.findings import FindingId
 
 _SPLITS = ("row", "tensor", "graph")
+_BAD_ADDRESS = r"seg(?:v|fault|mentation)|access violation|0xc0000005|abort"
 
 
 def stray_jit(evidence: Evidence) -> Library | None:
@@ -64,11 +66,14 @@ def crash(lead: Lead, sighting: Sighting | None, evidence: Evidence) -> Lead:
         return _in_the_driver(lead, evidence)
     if lead.id != "engine.bug":
         return lead
-    if short := short_of_memory(lead, evidence):
+    if short := circumstances.short_of_memory(lead, evidence):
         return short
     if where:
         summary = "The faulting thread was in the program's own code, not in the GPU driver."
         return replace(lead, confidence="likely", summary=summary)
+    named = any(says(_BAD_ADDRESS, source.text) for source in lead.sources)
+    if not named and (old := circumstances.old_cpu(lead, evidence)):
+        return old
     if smi := evidence.shown("foreign-smi"):
         summary = "The program crashed in WSL2, where nvidia-smi is of another branch than the Windows driver."
         return Lead("wsl.linux-driver", Depth.CRASH, "possible", summary, (*lead.sources, *smi), ("engine.bug",))
@@ -84,30 +89,27 @@ def crash(lead: Lead, sighting: Sighting | None, evidence: Evidence) -> Lead:
     return replace(lead, summary=summary, rivals=tuple(rivals))
 
 
-def short_of_memory(lead: Lead, evidence: Evidence) -> Lead | None:
-    """A warning about memory, which alone tells only of a slow run, explains an end that gives no reason."""
-    for each in evidence.signs:
-        if each.sign.id == "memory.vram" and each.sign.depth == "slow":
-            summary = "The program failed after it had warned that the GPU's memory is short."
-            sources = (*each.sources, *lead.sources)
-            return Lead("memory.vram", lead.depth, "possible", summary, sources, (lead.id,), each.sign.advice)
-    return None
-
-
 def ended(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
-    """ollama's runner is gone, and the line does not say of what."""
+    """The process that runs the model is gone, and the line does not say of what."""
     if evidence.crash:
         return crash(lead, sighting, evidence)
     if stale := placement.stale_server(evidence):
         summary = f"{stale.summary} Its runner died, most likely because the model is newer than it."
         sources = (*lead.sources, *stale.sources)
         return Lead(stale.id, lead.depth, "possible", summary, sources, ("engine.bug", "memory.vram"))
-    if short := short_of_memory(lead, evidence):
-        return short
-    if board := next((each for each in evidence.signs if each.sign.topic == "small-board"), None):
-        summary = "The process that runs the model died on a small board, most often for lack of RAM."
-        return Lead("memory.host", lead.depth, "possible", summary, (*lead.sources, *board.sources), (lead.id,))
-    return lead
+    return (
+        circumstances.short_of_memory(lead, evidence, unnamed_model=circumstances.USUAL_MODEL)
+        or circumstances.small_board(lead, evidence)
+        or circumstances.old_cpu(lead, evidence)
+        or lead
+    )
+
+
+def _back_end_died(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
+    """LocalAI also fails to reach a back end while that starts, so a refused connection counts only at the end."""
+    if not sighting.near_end and all("connection error" in source.text for source in sighting.sources):
+        return None
+    return ended(lead, sighting, evidence)
 
 
 def _endless(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
@@ -120,7 +122,7 @@ def _endless(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     return replace(lead, severity="warning")
 
 
-def _client_timeout(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
+def _of_a_client(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """Python's libraries say the same of a download, which these apps' clients do not make."""
     return lead if evidence.run.app in ("ollama", "lm-studio", "koboldcpp") else None
 
@@ -195,9 +197,9 @@ def _merely_failed(line: str) -> bool:
 TOPICS: dict[str, Weigher] = {
     "crash": crash,
     "ended": ended,
-    "small-board": lambda *_: None,
+    "back-end-died": _back_end_died,
     "endless": _endless,
-    "client-timeout": _client_timeout,
+    "of-a-client": _of_a_client,
     "overrun": _overrun,
     "jit-entry": jit_entry,
     "garbage": _garbage,

@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, Weigher, cite
-from doctor.diagnosis.rules.printed.crashes import short_of_memory
+from doctor.diagnosis.rules.printed.circumstances import short_of_memory
 from doctor.evidence.known import Evidence
 from doctor.evidence.signs import Depth, Sighting
 
@@ -32,6 +32,7 @@ _NAMES = {
         Depth.CAUSE,
     ),
 }
+_BEFORE_GGUF = r"llama\.cpp: loading model|_model_load: (?:loading model|invalid model file)|llama_init_from_file"
 _UNOPENED = r"failed to open|loader: failed to load model from|failed to load CLIP model from"
 _DIED = r"(?:runner|llama-server) process (?:has terminated|no longer running)|\(Exit code: "
 _OF_A_PATH = ("model.access", "input.usage")
@@ -58,9 +59,14 @@ def old_format(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
     model = evidence.run.model
     if not model or model.value.endswith(".gguf") or evidence.run.app in ("pytorch", "vllm", None):
         return lead
+    sources = (*lead.sources, model.source)
+    if any(re.search(_BEFORE_GGUF, source.text) for source in sources):
+        summary = f"This engine is from before GGUF, and {model.value} is of another GGML version, or is not whole."
+        return Lead(
+            "model.unsupported", lead.depth, "likely", summary, sources, ("model.corrupt",), "model.ggml-version"
+        )
     summary = f"By its name, {model.value} is no GGUF, and this engine does not read its format."
-    found = Lead("model.unsupported", lead.depth, "likely", summary, (*lead.sources, model.source), ("model.corrupt",))
-    return replace(found, advice="model.format")
+    return Lead("model.unsupported", lead.depth, "likely", summary, sources, ("model.corrupt",), "model.format")
 
 
 def architecture(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
@@ -136,6 +142,7 @@ TOPICS: dict[str, Weigher] = {
     "architecture": architecture,
     "load-failed": load_failed,
     "if-failed": if_failed,
+    "not-in-a-store": lambda lead, _, evidence: None if evidence.run.app in ("ollama", "lm-studio") else lead,
     "odd-path": odd_path,
     "remote": remote,
 }

@@ -6,7 +6,17 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.rules import placement
 from doctor.diagnosis.rules.leads import Lead, Weigher
-from doctor.diagnosis.rules.printed import builds, calls, crashes, memory, models, no_gpu, platforms, slow
+from doctor.diagnosis.rules.printed import (
+    builds,
+    calls,
+    circumstances,
+    crashes,
+    memory,
+    models,
+    no_gpu,
+    platforms,
+    slow,
+)
 from doctor.evidence.known import Evidence
 from doctor.evidence.signs import Depth, Progress, Sighting, Sign
 
@@ -91,6 +101,7 @@ def _elsewhere(*_: object) -> None:
 
 TOPICS: dict[str, Weigher] = {
     **builds.TOPICS,
+    **circumstances.TOPICS,
     **crashes.TOPICS,
     **memory.TOPICS,
     **models.TOPICS,

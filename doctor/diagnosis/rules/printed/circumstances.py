@@ -1,0 +1,69 @@
+"""What the rest of a log says of a failure that gives no reason: memory was short, or the CPU is old."""
+
+from doctor.diagnosis.rules.leads import Lead, Weigher
+from doctor.evidence.known import Evidence
+from doctor.evidence.signs import Sighting
+
+USUAL_MODEL = 7  # billions of parameters
+_WEIGHTS = 0.6  # GB for a billion of them, in four bits
+_BESIDE_THE_WEIGHTS = 3.5  # GB for the system and the context
+_UNMEASURED_CARD = 24  # GB
+_METALS_SHARE = 0.75
+
+
+def short_of_memory(lead: Lead, evidence: Evidence, *, unnamed_model: int | None = None) -> Lead | None:
+    """`unnamed_model` is the size to assume, in billions of parameters, where the log gives none."""
+    return _warned(lead, evidence) or _outsized(lead, evidence, unnamed_model)
+
+
+def _warned(lead: Lead, evidence: Evidence) -> Lead | None:
+    """By itself, such a warning tells only of a slow run."""
+    for each in evidence.signs:
+        if each.sign.id == "memory.vram" and each.sign.depth == "slow":
+            summary = "The program failed after it had warned that the GPU's memory is short."
+            sources = (*each.sources, *lead.sources)
+            return Lead("memory.vram", lead.depth, "possible", summary, sources, (lead.id,), each.sign.advice)
+    return None
+
+
+def _outsized(lead: Lead, evidence: Evidence, unnamed_model: int | None) -> Lead | None:
+    ram, model = _seen(evidence, "ram-size"), _seen(evidence, "model-size")
+    billions = int(model.value) if model else unnamed_model
+    if not (ram and billions) or billions * _WEIGHTS + _BESIDE_THE_WEIGHTS <= _room(int(ram.value), evidence):
+        return None
+    which = f"a model of {billions} billion parameters" if model else "most models"
+    summary = f"The program failed without a reason, and {ram.value} GB of RAM is little for {which}."
+    sources = (*lead.sources, ram.sources[0], *(model.sources[:1] if model else ()))
+    return Lead("memory.host", lead.depth, "possible", summary, sources, (lead.id,))
+
+
+def _room(ram: int, evidence: Evidence) -> float:
+    """The GB that a model may take, in RAM and on the cards."""
+    if evidence.system == "macos":
+        return ram * _METALS_SHARE
+    if evidence.run.vram:
+        return ram + evidence.run.vram.value / 1e9
+    return ram + _UNMEASURED_CARD * (evidence.gpu_count or len(evidence.gpus))
+
+
+def small_board(lead: Lead, evidence: Evidence) -> Lead | None:
+    if not (board := _seen(evidence, "small-board")):
+        return None
+    summary = "The process that runs the model died on a small board, most often for lack of RAM."
+    return Lead("memory.host", lead.depth, "possible", summary, (*lead.sources, *board.sources), (lead.id,))
+
+
+def old_cpu(lead: Lead, evidence: Evidence) -> Lead | None:
+    """ollama picks its code by the CPU, and a program that has answered runs on this one."""
+    if not (cpu := _seen(evidence, "old-cpu")) or evidence.run.app == "ollama" or evidence.answered:
+        return None
+    summary = "The program died without a reason on a CPU that has no AVX2, which most builds use."
+    sources = (*lead.sources, cpu.sources[0])
+    return Lead("cpu.illegal-instruction", lead.depth, "possible", summary, sources, (lead.id,))
+
+
+def _seen(evidence: Evidence, topic: str) -> Sighting | None:
+    return next((each for each in evidence.signs if each.sign.topic == topic and each.voice != "guessed"), None)
+
+
+TOPICS: dict[str, Weigher] = dict.fromkeys(("small-board", "old-cpu", "ram-size", "model-size"), lambda *_: None)
