@@ -11,6 +11,7 @@ from doctor.evidence.signs import Depth, Sighting
 
 # A file's first four bytes, as letters or as a little-endian number.
 _NOT_MODELS = {r"<!DO|<htm|4f44213c|6f64213c|6d74683c": "a web page", r"\Wvers\W|73726576": "a Git LFS pointer"}
+_LATER_GGML = r"combination: 67676a74"
 _OTHER_FORMAT = r"tjgg|lmgg|fmgg|67676a74|67676d6c|67676d66|46554747"
 # What else is published as GGUF, by `general.architecture`.
 _OTHER_KINDS = {
@@ -49,6 +50,9 @@ def magic(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     if any(each.sign.advice == "model.import" for each in evidence.signs):
         summary = "What the Modelfile's FROM line names is not a GGUF, nor anything else that this ollama can import."
         return Lead("model.unsupported", lead.depth, "likely", summary, lead.sources, (lead.id,), "model.import")
+    if re.search(_LATER_GGML, text):
+        summary = "This engine is from before GGUF, and older than the file's version of GGML."
+        return Lead("model.unsupported", lead.depth, "likely", summary, lead.sources, advice="model.ggml-version")
     if re.search(_OTHER_FORMAT, text, re.I):
         summary = "The model and the engine are from different sides of the change from GGML's old format to GGUF."
         return Lead("model.unsupported", lead.depth, "likely", summary, lead.sources, advice="model.format")
