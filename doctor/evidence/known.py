@@ -16,6 +16,18 @@ from feed.hardware.device import Device, Vendor, Version
 T = TypeVar("T")
 
 App = Literal["ollama", "llama.cpp", "koboldcpp", "lm-studio", "llama-cpp-python", "pytorch", "vllm", "ds4"]
+Option = Literal[
+    "cache-in-ram",
+    "quantised-cache",
+    "speculation",
+    "quantised-weights",
+    "flash-attention",
+    "float16",
+    "several-gpus",
+    "eager",
+]
+Flaw = Literal["garbage", "loop", "template"]
+Stage = Literal["linking", "fetching", "reading", "compiling"]
 
 
 class Fact(Struct, Generic[T], frozen=True):
@@ -26,6 +38,24 @@ class Fact(Struct, Generic[T], frozen=True):
 class Layers(Struct, frozen=True):
     on_gpu: int
     total: int
+
+
+class Pace(Struct, frozen=True):
+    version: str
+    """Or `before` or `after`, where a report names none."""
+    speed: float
+    """Tokens a second."""
+    sources: tuple[Source, ...]
+
+
+class Slowdown(Struct, frozen=True):
+    old: Pace
+    new: Pace
+
+    @property
+    def share(self) -> float:
+        """What is left of the speed."""
+        return self.new.speed / self.old.speed
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -47,6 +77,8 @@ class Run(Struct, frozen=True, kw_only=True):
     # The build. Back ends are `cuda`, `hip`, `vulkan`, `metal`, `sycl` and `opencl`; the CPU's is not listed.
     backends_built: Fact[frozenset[str]] | None = None
     backends_loaded: Fact[frozenset[str]] | None = None
+    backends_named: Fact[frozenset[str]] | None = None
+    """By a command or a report's form, which does not show that they loaded."""
     backends_failed: tuple[Fact[str], ...] = ()
     """The files of those that would not load. The source says why, if that is known."""
     archs: Fact[tuple[str, ...]] | None = None
@@ -64,14 +96,27 @@ class Run(Struct, frozen=True, kw_only=True):
     """It was told to use a GPU, or asked whether it has one."""
     model: Fact[str] | None = None
     """The name of its file."""
+    parameters: Fact[int] | None = None
+    """By the model's name."""
     context: Fact[int] | None = None
     slots: Fact[int] | None = None
     threads: Fact[int] | None = None
+    options: tuple[Fact[Option], ...] = ()
+    """Those that are on, of the ones that often spoil or slow an answer."""
 
     # What it found, and where the model went.
     started: Fact[bool] | None = None
     timed: Fact[bool] | None = None
     """It printed its speed."""
+    speed: Fact[float] | None = None
+    """The last that it printed, in tokens a second."""
+    flaw: Fact[Flaw] | None = None
+    """In an answer."""
+    stopped_at: Fact[Stage] | None = None
+    """The step of its start at which its log ends."""
+    gpu_listed: Fact[str] | None = None
+    """The library that ollama's server names for a GPU that it has found, as it spells it."""
+    runner_started: Fact[bool] | None = None
     loading: Fact[bool] | None = None
     """It began to read a model's file."""
     cpus: Fact[int] | None = None
@@ -81,6 +126,8 @@ class Run(Struct, frozen=True, kw_only=True):
     """A processor's own graphics, which it uses though the machine has a card."""
     vram: Fact[int] | None = None
     """Of all the GPUs that it uses."""
+    vram_named: Fact[int] | None = None
+    """By a person, beside the card's name."""
     vram_free: Fact[int] | None = None
     """As it would be without this run."""
     vram_taken: Fact[int] | None = None
@@ -106,6 +153,9 @@ class Run(Struct, frozen=True, kw_only=True):
     """The same with nothing else on the GPU. Neither is longer than `context`."""
     architecture: Fact[str] | None = None
     vocabulary: Fact[int] | None = None
+
+    def option(self, name: Option) -> Fact[Option] | None:
+        return next((fact for fact in self.options if fact.value == name), None)
 
     @property
     def has_backend(self) -> bool:
@@ -139,6 +189,8 @@ class Evidence(Struct, frozen=True, kw_only=True):
     """The messages that the program, the driver or the system printed."""
     suspects: tuple[Suspect, ...] = ()
     crash: Crash | None = None
+    slowdown: Slowdown | None = None
+    """Between two versions that the log compares."""
     finished: bool = False
     """The program came as far as serving or answering."""
     answered: bool = False
@@ -149,7 +201,8 @@ class Evidence(Struct, frozen=True, kw_only=True):
     """Where this run starts, in a log that holds earlier ones."""
     sources: dict[str, Source] = {}
     """For a machine that was not probed, what shows each fact: by `driver`, `cuda`, `smi`, `no-smi`, `foreign-smi`,
-    `wsl`, `container`, `jetson`, `rocm`, `sycl`, `suspend`, a variable's name or a library's path."""
+    `wsl`, `container`, `jetson`, `vm`, `intel-mac`, `rocm`, `rocm-listed`, `rocm-serves`, `sycl`, `suspend`,
+    a variable's name or a library's path."""
 
     @property
     def system(self) -> str:

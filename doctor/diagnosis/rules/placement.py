@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import ollama, unseen, visibility
+from doctor.diagnosis.rules import ollama, unseen, usual, visibility
 from doctor.diagnosis.rules.leads import Lead, Rule, cite
 from doctor.evidence.known import Evidence, Run
 from doctor.evidence.signs import Depth
@@ -116,7 +116,8 @@ def _why_on_cpu(evidence: Evidence) -> Lead:
         summary = "The engine finds no GPU that it can use, and runs on the CPU."
         lead = replace(lead, confidence="likely", summary=summary, sources=cite(run.gpus_seen, run.torch))
         lead = replace(lead, rivals=("container.no-gpu",) if evidence.machine.host.container else ())
-        return unseen.with_reason(lead, evidence)
+        found = unseen.with_reason(lead, evidence)
+        return found if found != lead or evidence.probed else usual.unseen(lead, evidence)
     if run.layers and not run.layers.value.on_gpu and not run.lacks_backend:
         if run.app == "ollama" or (run.context_that_fits is not None and not _fits_now(run)):
             judge = "ollama" if run.app == "ollama" else "The engine"
@@ -360,6 +361,19 @@ def too_many_threads(evidence: Evidence) -> Lead | None:
     return replace(lead, depth=Depth.NOISE, confidence="possible", summary=summary, severity="warning")
 
 
+def slower_version(evidence: Evidence) -> Lead | None:
+    """A report that compares two versions' speeds."""
+    if not (slowdown := evidence.slowdown):
+        return None
+    old, new = slowdown.old, slowdown.new
+    speeds = f"{new.speed:.4g} tokens a second against {old.speed:.4g}"
+    summary = f"Version {new.version} is slower than {old.version}, at {speeds}: a regression in the engine."
+    if not old.version[0].isdecimal():
+        summary = f"It is slower than before, at {speeds}: most often a regression in the engine's new version."
+    lead = Lead("engine.bug", Depth.SLOW, "likely", summary, (*old.sources, *new.sources), advice="slow.since")
+    return replace(lead, severity="warning")
+
+
 def is_stale(run: Run) -> bool:
     differ = run.version and run.installed_version and run.version.value != run.installed_version.value
     return bool(differ or run.replaced)
@@ -382,6 +396,7 @@ RULES: tuple[Rule, ...] = (
     on_cpu,
     cpu_asked_for,
     partial_offload,
+    slower_version,
     wrong_gpu,
     slow_build,
     too_many_threads,

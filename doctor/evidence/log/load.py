@@ -58,6 +58,7 @@ _PS = r"\b(\d\d?)%/\d\d?% CPU/GPU(?:\x20+(\d{3,7})\b)?|\b100% ([CG])PU(?:\x20\x2
 _PS_JSON = r"\x22size\x22: (\d{6,13}),(?:.*\n){0,16}?.*?\x22size_vram\x22: (\d{1,13})"
 
 _ASKED = r"(?:\x20-ngl|--n.gpu.layers|--gpu-?layers|\b(?:n_)?gpu_?layers)\x22?[\x20=:]+(-?\d{1,9})\b"
+_ALL_IN_A_BENCHMARK = r"B \| (?:CUDA|ROCm|Vulkan|SYCL|Metal|MTL|OpenCL)[\w,]* \| (999?) \|"
 _UNSET_IN_A_BENCHMARK = r"flash_attn = -?\d,.* n_gpu_layers = -1,"
 _ASKED_OF_OLLAMA = r"\brequested=(-?\d{1,4})\b|\bnum_gpu\x22?[\x20=:]+(\d{1,4})\b"
 _CPU_CHOSEN = r"(?:--device|\x20-dev)\x20none\b|usecpu=True|--usecpu|Num Offload Layers: 0\b"
@@ -88,6 +89,9 @@ _TORCH_WHOLE = rf"({_SIZE}) total capacity|total capac\w+ of ({_SIZE})"
 _SMI_PROCESS = rf"\|\x20+\d+\x20+(?:N/A\x20+N/A\x20+)?\d+\x20+[CG+]+\x20+(\S.*?)\x20+({_SIZE}) \|"
 _ENGINE_PROCESS = r"llama|kobold|studio|/main$|/server$|runner"
 _SMI_USED = r"\b(\d{1,6})MiB / \d+MiB"
+_NAMED_MEMORY = r"(?:\b[RG]TX|\bRX|\bGPU:|\b[2-5]0[5-9]0(?:\x20?Ti)?)\x20?[\w\x20]{0,24}?[\x20(](\d\d?)\x20?GB\b"
+_OF_RAM = r"^\W*(?:of\x20)?(?:DDR|RAM|system)"
+_PARAMETERS = r"[a-z\d][-:_\x20](\d{1,3})B(?:[-_.:]|<EOL>)"
 _BEGUN = r"llama_model_loader: (?:loaded|- )|llama_model_load_internal:|llm_load_print_meta: format|print_info: file"
 _CPU_GRAPH = r"graph splits(?: \(measure\):| =) 1<EOL>"
 _ASSIGNED = r"layer (\d+) assigned to device (\w+)"
@@ -99,6 +103,7 @@ _PATTERNS = (
     *(_ASKED_OF_OLLAMA, _CPU_CHOSEN, _AUTOMATIC, _EXPERTS, *_MEMORIES, _WHOLE, *_FREES, _PLANNED_FREE, _TORCH_MEMORY),
     *(_SMI_PROCESS, _SMI_USED, _ASSIGNED, _LISTING, _LISTED, _CPU_GRAPH, _ON_GPU, _ALL_LAYERS, _PART, _BREAKDOWN),
     *(_CONTEXT_SET, _OUTPUT_ON_GPU, _BEGUN, _COMPUTE, _NONE_PLACED, _TORCH_REFUSED, _TORCH_WHOLE, _LM_STUDIO_MEMORY),
+    *(_NAMED_MEMORY, _PARAMETERS, _ALL_IN_A_BENCHMARK),
 )
 QUOTAS = dict.fromkeys(_PATTERNS, QUOTA)
 
@@ -128,6 +133,8 @@ def with_load(run: Run, log: Log, signs: Sequence[Sighting]) -> Run:
         experts_on_cpu=next((Fact(True, hit.source) for hit in prose.stated(log[_EXPERTS])), None),
         layers=Fact(_layers(anchor), anchor.source) if anchor else _pieced_layers(log, no_backend=run.lacks_backend),
         model_bytes=_total(load.before(_MODEL_SIZE)[-1:]),
+        parameters=_only(log[_PARAMETERS], 10**9),
+        vram_named=_only([hit for hit in log[_NAMED_MEMORY] if not says(_OF_RAM, hit.after)], 1 << 30),
         kv_bytes=_total(load.after(_CACHE)) or _total(load.before(_PLANNED_CACHE)[-1:]),
         context=number_in(next(iter(load.after(_CONTEXT, "n_ctx") or contexts[-1:]), None)),
         slots=number_in(next(iter(load.after(_SLOTS)), None)),
@@ -198,13 +205,20 @@ def _total(hits: Iterable[Hit], column: int = -1) -> Fact[int] | None:
     return Fact(sum(_bytes(_captured(hit)[column]) for hit in latest.values()), next(iter(latest.values())).source)
 
 
+def _only(hits: Sequence[Hit], unit: int) -> Fact[int] | None:
+    """Where a report names several sizes, none counts."""
+    return Fact(int(hits[0].value) * unit, hits[0].source) if len({hit.value for hit in hits}) == 1 else None
+
+
 def _asked(run: Run, load: _Load) -> Fact[int] | None:
     if chosen := prose.stated(load.log[_CPU_CHOSEN]):
         return Fact(0, chosen[0].source)
     if load.log[_AUTOMATIC]:
         return None
     # The flags that ollama gives its runner are its planner's, and koboldcpp lists its default of 0 like a choice.
-    hits = prose.stated(load.before(_ASKED_OF_OLLAMA if run.app == "ollama" else _ASKED))
+    hits = (
+        prose.stated(load.before(_ASKED_OF_OLLAMA if run.app == "ollama" else _ASKED)) or load.log[_ALL_IN_A_BENCHMARK]
+    )
     hits = [hit for hit in hits if hit.words != "gpulayers=0" and not says(_UNSET_IN_A_BENCHMARK, hit.text)]
     if not hits or hits[-1].words == "requested=-1":
         return None

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from doctor.evidence.gpu.libraries import role_of
 from doctor.evidence.known import Evidence, Fact
-from doctor.evidence.log import prose
+from doctor.evidence.log import prose, speeds
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.scan import QUOTA, Hit, Log
 from doctor.evidence.search_path import SONAMES, folder_of, kind_of
@@ -54,7 +54,7 @@ _BACKENDS: dict[Vendor, str] = {
     r"|(?:HSA_OVERRIDE_GFX_VERSION|HIP_VISIBLE_DEVICES)[=:]\x22?\d",
     "intel": r"SYCL\d|library=oneapi|ggml.sycl|level_zero|\b(?:PI|UR_RESULT|ZE_RESULT)_ERROR|\+xpu|ipex.llm|XPU device",
 }
-_COUNT = r"found (\d+) (?:CUDA|ROCm) devices|\b(?:nranks|tensor.parallel.size|world_size)[=\x20](\d+)"
+_COUNT = r"found (\d+) (?:CUDA|ROCm) devices|\b(?:nranks|tensor.parallel.size|world.size)[=\x20](\d+)"
 _INDEX = r"- (?:CUDA|ROCm)(\d+) :|using device (?:CUDA|ROCm)(\d+)|\| (\d+)\x20\x20(?:NVIDIA|Tesla|GeForce|Quadro)"
 DRIVER = r"(?:Driver(?: Version)?|KMD Version|Kernel Module(?: for \w+)?)[\s:=*`]*(\d\d\d\.\d+(?:\.\d+)?)\b"
 _DRIVER_CUDA = (
@@ -106,10 +106,16 @@ _NIXOS = r"\bNixOS\b|/run/opengl-driver"
 # From nvidia-smi: its table of slices with none in it, and a slice in its list.
 _NO_SLICE = r"\| No MIG devices found"
 _SLICE = r"\bMIG \dg\.\d+gb"
+# Hypervisors that give their guests no card unless one is passed through.
+_VM = r"\bVirtualBox\b|\bVMware (?:SVGA|Fusion|Virtual Platform)|\bQXL\b|\bParallels Desktop"
+_INTEL_MAC = r"x86_64-apple-darwin|macosx_\w+_x86_64|Darwin x86_64|Metal : .*\bAVX = 1|GPU name:\x20+(?:AMD|Intel)"
+_ROCM_LISTED = r"library=rocm"
+_ROCM_SERVES = r"amdgpu is supported"
 
 _PATTERNS = (
     *(_CAPABILITY, _PRODUCT, _COUNT, _INDEX, DRIVER, _DRIVER_CUDA, _SMI, _TOOLKIT, _WSL, _CONTAINER, _VARIABLE),
     *(_RADEON, _CLAIMED, _ARM, _NO_DRIVER, _KUBERNETES, _JETSON, _SUSPEND, _NIXOS, _NO_SLICE, _SLICE),
+    *(_VM, _INTEL_MAC, _ROCM_LISTED, _ROCM_SERVES, *speeds.PATTERNS),
     *(*_MAKERS.values(), *_BACKENDS.values(), *_SYSTEMS.values()),
 )
 QUOTAS = dict.fromkeys(_PATTERNS, QUOTA) | {_LIBRARY: 500}
@@ -156,6 +162,10 @@ def machine_in(log: Log) -> Evidence:
         "container": container,
         "jetson": jetson,
         "rocm": _stated(log, _BACKENDS["amd"]),
+        "rocm-listed": log.first(_ROCM_LISTED),
+        "rocm-serves": log.first(_ROCM_SERVES),
+        "vm": _stated(log, _VM),
+        "intel-mac": log.first(_INTEL_MAC),
         "sycl": _stated(log, _BACKENDS["intel"]),
         "suspend": _stated(log, _SUSPEND),
         "nixos": _stated(log, _NIXOS),
@@ -171,6 +181,7 @@ def machine_in(log: Log) -> Evidence:
         gpus=gpus,
         gpu_count=max(counts) or None,
         toolkit=version_in(log[_TOOLKIT]),
+        slowdown=speeds.slowdown(log),
         sources={name: hit.source for name, hit in shown.items() if hit} | ({"cuda": cuda.source} if cuda else {}),
     )
 

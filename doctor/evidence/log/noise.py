@@ -1,6 +1,7 @@
 """Whether a model's answer is noise or a loop, by its shape alone."""
 
 import re
+import string
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
@@ -8,25 +9,37 @@ from itertools import groupby
 
 _UNIT_AGAIN = re.compile(r"(\S.{0,11}?)\1{11,}")
 _WORD_AGAIN = re.compile(r"\b([a-z]{2,12})(?: \1\b){3}")
+_LONG_WORD_AGAIN = re.compile(r"\b(?!False\b)([A-Za-z][a-z]\w{3,24})(?: \1\b){4}")
 _STUTTER = re.compile(r"\b([^\W\d_A-Z]{7,20})(?: \1\b){2}")
+_GLUED = re.compile(r"[a-z]{2}[A-Z][a-z]|[a-z]{3}[A-Z]{2}|[A-Za-z]{20}")
+_SMALL_WORDS = re.compile(
+    r"(?i)the|an?|and|or|of|to|i[nst]?|for|on|with|that|this|you|not|are|be|d[aeio][rns]?|l[ae]|e[lnt]|und?|que|yang"
+)
 _LEAST_WORDS = 12
 # Rules, progress bars, hex dumps and masked secrets repeat too.
-_OF_A_WORD = re.compile(r"[^\W\d_a-fxA-FX]|[?▅]")
+_OF_A_WORD = re.compile(r"[^\W\d_a-fxA-FX]|[?▅⁇]")
+_DIGIT_AGAIN = re.compile(r"(?<![\d.=-])([1-9])\1{39}")
+_MARK = re.compile(r"<[|｜][^|｜<>\s]{1,30}[|｜]>")  # noqa: RUF001
 # Most vocabularies start with ASCII from `!` on, and a model that computes nothing picks among its first tokens.
 _FIRST_TOKENS = re.compile(r"[!-O]{20,}")
+_FEW_FIRST_TOKENS = re.compile(r"[!-O]{10,}$")
 _LEAST_RUN = 24
 _LONG_RUN = 48
 _LEAST_SYMBOLS = 7
+_MOST_SYMBOLS = 22  # of ASCII's 32
 
 _ANSWER_FIELD = re.compile(
     r"""(?:["'](?:content|response|text|generated_text)["']|\bOutput|Generated text): ?["']?(.*?)(?:["'][,}]|$)"""
 )
 # A label, an assignment, a path, a call, flags, a list or a table: what programs print, and models seldom do.
 _PRINTED = re.compile(r"[\w\])]: |\w ?= ?\S|::|[/\\][\w.-]+[/\\]|\w\(|(?:^| )--?[a-zA-Z]|\", \"|', '|\|.*\||\d:\d\d")
+_LOGGED = re.compile(r"\d:\d\d|\w ?= ?\S|^\W*\w+_\w+:|[/\\][\w.-]+[/\\]|\", \"|', '")
 _PREFIX = re.compile(r"^(?:\w+ +\d+ [\d:]+ \S+ \S+: |[>\s]+)")
 _EAST_ASIAN = {"CJK", "HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC", "FULLWIDTH"}
 _LEAST_LETTERS = 50
 _LEAST_RETURNS = 10
+_SHORTEST_SENTENCE = 5  # words
+_LEAST_SENTENCES = 4
 _STEM = 4  # letters
 _LONGEST = 600  # characters; the start of a line is enough, and the patterns above backtrack
 
@@ -35,11 +48,14 @@ def answer_in(line: str) -> str:
     """The part of a line that a model may have written. Empty for a program's own line."""
     if field := _ANSWER_FIELD.search(line):
         return field[1].replace("\\n", " ")[:_LONGEST]
-    text = _PREFIX.sub("", line)[:_LONGEST].strip()
+    text = _MARK.sub(" ", _PREFIX.sub("", line)[:_LONGEST]).strip()
     if (run := _FIRST_TOKENS.search(text)) and len(run[0]) >= _LONG_RUN and is_noise(run[0]):
         # Its symbols would pass for a program's.
         return run[0]
-    return "" if _PRINTED.search(text) else text
+    if not _PRINTED.search(text) or _is_symbol_soup(text):
+        return text
+    # Garbage has brackets and colons too.
+    return text if not _LOGGED.search(text) and (_mixes_scripts(text) or _LONG_WORD_AGAIN.search(text)) else ""
 
 
 def is_noise(line: str) -> bool:
@@ -48,18 +64,25 @@ def is_noise(line: str) -> bool:
     last = line.rpartition(" ")[2]
     if _FIRST_TOKENS.fullmatch(last) and len({each for each in last if not each.isalnum()}) >= _LEAST_SYMBOLS:
         return True
+    if _is_symbol_salad(last) or _DIGIT_AGAIN.search(line) or _LONG_WORD_AGAIN.search(line):
+        return True
     runs = (run for run in _UNIT_AGAIN.finditer(line) if len(run[0]) >= max(_LEAST_RUN, len(line) / 2))
     return any(_OF_A_WORD.search(run[1]) for run in runs) or bool(_WORD_AGAIN.search(line))
 
 
+def is_broken_answer(answer: str) -> bool:
+    """For text that is known to be a model's, where not even a rule or a row of zeros is a program's."""
+    answer = answer[:_LONGEST].strip()
+    stuck = any(len(run[0]) > 0.7 * len(answer) for run in _UNIT_AGAIN.finditer(answer))
+    undecoded = answer.count("\ufffd") >= _LEAST_SYMBOLS
+    return stuck or undecoded or is_noise(answer) or is_jumble(answer) or _has_no_grammar(answer)
+
+
 def is_jumble(answer: str) -> bool:
-    """A few tokens that come back glued to others, three scripts in turn, or a sentence that sticks on a word."""
+    """Tokens that are glued to others, scripts in turn, or a sentence that sticks on a word."""
     if _STUTTER.search(answer) and len(set(re.findall(r"[^\W\d_]{2,}", answer))) >= _LEAST_WORDS:
         return True
-    letters = [each for each in answer if each.isalpha()]
-    names = (unicodedata.name(each, "").partition(" ")[0] for each in letters)
-    scripts = [script for script, _ in groupby("CJK" if name in _EAST_ASIAN else name for name in names)]
-    if len(set(scripts)) >= 3 and len(scripts) >= 7:
+    if _mixes_scripts(answer) or _is_word_salad(answer) or _is_symbol_soup(answer):
         return True
     words = re.findall(r"[^\W\d_]+", answer.lower())
     glued = any(re.search(r"(\w{3,12})\1", word) and _OF_A_WORD.search(word) for word in words)
@@ -72,12 +95,71 @@ def is_loop(answer: str) -> bool:
     return not re.search(r"\d", answer) and bool(_OF_A_WORD.search(letters)) and _sameness(letters) > 0.7
 
 
+def repeats_a_sentence(answer: str) -> bool:
+    sentences = (each for each in re.split(r"(?<=[.!?])\s+", answer) if len(each.split()) >= _SHORTEST_SENTENCE)
+    return any(len(list(same)) >= _LEAST_SENTENCES for _, same in groupby(sentences))
+
+
 def is_fixated(lines: Iterable[str]) -> bool:
     """A whole answer in which one word, and no small one, keeps coming back."""
     answer = " ".join(_PREFIX.sub("", line)[:_LONGEST] for line in lines)
     words = re.findall(r"[^\W\d_]+", answer.lower())
     most = Counter(word for word in words if len(word) >= _STEM).most_common(1)
     return bool(most) and most[0][1] >= max(_LEAST_RETURNS, len(words) / 7) and not re.search(r"\d|```", answer)
+
+
+def _is_symbol_salad(word: str) -> bool:
+    """Too short to tell by its length, and so told by how many symbols it has. A table has them in order."""
+    run = _FEW_FIRST_TOKENS.search(word)
+    symbols = [each for each in run[0] if not each.isalnum()] if run else []
+    return len(set(symbols)) > _LEAST_SYMBOLS and symbols[1:8] != sorted(symbols[1:8])
+
+
+def _scripts(text: str) -> list[str]:
+    """In the order of their turns."""
+    names = (unicodedata.name(each, "").partition(" ")[0] for each in text if each.isalpha())
+    return [script for script, _ in groupby("CJK" if name in _EAST_ASIAN else name for name in names)]
+
+
+def _mixes_scripts(text: str) -> bool:
+    """Three in turn, or two alphabets within words. Chinese and Korean take in Latin words without a space."""
+    if text.isascii():
+        return False
+    turns = _scripts(text)
+    if len(set(turns)) >= 3 and len(turns) >= 7:
+        return True
+    words = (set(_scripts(word)) for word in re.findall(r"[^\W\d_]{6,}", text))
+    return sum("LATIN" in word and bool(word & {"CYRILLIC", "ARABIC", "DEVANAGARI"}) for word in words) >= 2
+
+
+def _is_word_salad(answer: str) -> bool:
+    """Many words run together, and none of the small ones of a sentence. A list of names has commas or capitals."""
+    words = answer.split()
+    if len(words) < _LEAST_WORDS or re.search(r"[_/]|\d\.\d", answer) or answer.count(",") > len(words) / 4:
+        return False
+    glued = {word for word in words if word[0].islower() and _GLUED.search(word)}
+    return len(glued) >= max(4, len(words) / 8) and _small_share(words) <= 1 / 12
+
+
+def _has_no_grammar(answer: str) -> bool:
+    """Pieces of words at random: capitals anywhere, and hardly a small word of any common language."""
+    words = re.findall(r"\b[A-Za-z]+\b", answer)
+    if len(words) < 2 * _LEAST_WORDS or re.search(r"[_`*|=]", answer) or answer.count(",") > len(words) / 5:
+        return False
+    capitals = sum(word[0].isupper() for word in words) / len(words)
+    accents = len(re.findall("[\xc0-\u024f]", answer))
+    return 0.12 < capitals < 0.7 and accents < 3 and bool(_GLUED.search(answer)) and _small_share(words) <= 1 / 20
+
+
+def _small_share(words: list[str]) -> float:
+    return sum(bool(_SMALL_WORDS.fullmatch(word)) for word in words) / len(words)
+
+
+def _is_symbol_soup(text: str) -> bool:
+    """Nearly every symbol of the keyboard, but not as a pattern, a table of them or a list of tokens has them."""
+    symbols = [each for each in text if each in string.punctuation]
+    listed = re.search(r"\\[sdwp]|\$%&|\", \"|', '|\b(?:re\.|str|chars|symbols)", text, re.I)
+    return len(set(symbols)) >= _MOST_SYMBOLS and len(symbols) > len(text) / 2 and not listed
 
 
 def _sameness(letters: str) -> float:

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import get_args
 
-from doctor.evidence.known import App, Fact, Run
-from doctor.evidence.log import harmless, prose, starts
+from doctor.evidence.known import App, Fact, Option, Run, Stage
+from doctor.evidence.log import answers, harmless, prose, starts
 from doctor.evidence.log.machine import version_in
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.scan import QUOTA, Hit, Log
+from doctor.evidence.log.tables import cues
 from doctor.evidence.signs import Sighting
 from feed.base.failures import BadInput
 from feed.hardware.spellings import parse_archs
@@ -118,11 +120,16 @@ _FEATURES = (
 _FEATURE_NAMES = {"SSE3": "pni", "AVX": "avx", "AVX2": "avx2", "NEON": "asimd"}
 _GPU_BACKEND = (
     r"loaded (CUDA|ROCm|HIP|Vulkan|SYCL|Metal|MTL|OpenCL) backend|\b(CUDA|ROCm|Metal|MTL|SYCL)(?:\.0\.|\x20:\x20[A-Z])"
-    r"|ggml_(cuda|vulkan|sycl|opencl)\w*: (?:found|selected|using)|ggml_init_(cublas): found|ggml_(metal)_\w*init"
+    r"|ggml_(cuda|vulkan|sycl|opencl)\w*: (?:found|select|using)|ggml_init_(cublas): found|ggml_(metal)_\w*init"
     r"|(?:using device |-\x20)(CUDA|ROCm|Vulkan|SYCL|Metal|MTL)\d*\x20|using (CUDA|ROCm) for GPU|library=(Vulkan|Metal)"
     r"|koboldcpp_(cublas|hipblas|vulkan|clblast)|registered backend (CUDA|ROCm|Vulkan|SYCL|Metal|MTL|OpenCL)"
     r"|\b(Vulkan)\d (?:model|KV|compute) buffer size|device=(Vulkan)\d"
     r"|\| (CUDA|ROCm|Vulkan|SYCL|Metal|MTL|OpenCL)[\w,]*\x20+\|\x20+-?\d"
+)
+_BACKEND_NAMED = (
+    r"GGML backends\W*(CUDA|HIP|Vulkan|SYCL|Metal|OpenCL)|--use(cublas|cuda|vulkan|clblast)"
+    r"|(?:--device|\x20-dev)\x20(CUDA|ROCm|Vulkan|SYCL)\d|OLLAMA_(VULKAN)[=:]\x22?[1t]"
+    r"|-D(?:GGML|LLAMA)_(CUDA|CUBLAS|HIP|VULKAN|SYCL|METAL)\w*=(?:on|1)"
 )
 _BACKEND_NAMES = {"rocm": "hip", "hipblas": "hip", "cublas": "cuda", "mtl": "metal", "clblast": "opencl"}
 _CPU_BACKEND = (
@@ -130,6 +137,9 @@ _CPU_BACKEND = (
     r"|\| (?:CPU|BLAS)\x20+\|\x20+\d+|registered backend CPU"
 )
 _DISCOVERED = r"inference compute.*library=(?:CUDA|ROCm)"
+_GPU_LISTED = r"inference compute.*library=(cuda|rocm|metal|vulkan|oneapi)"
+_RUNNER = r"msg=\Wstarting (?:llama.server|runner)|msg=subprocess"
+_SPEED = r"(\d{1,9}\.\d{1,9}) ?(?:tokens per second|tokens/s|t/s)"
 _BACKEND_FAILED = r"failed to load (\S*ggml-[\w-]+\.(?:so|dll|dylib))"
 _NO_BLAS = r"\bBLAS = 0\b"
 _THREADS = r"\bn_threads\W{1,3}(\d{1,5})(?: \(n_threads_batch = -?\d+\))? / (\d{1,4})\b"
@@ -148,6 +158,7 @@ _PATTERNS = (
     *(_BUILD, _SERVER_VERSION, _CLIENT_VERSION, _COMMAND, _PROGRAM, _MODEL, _VOCABULARY, _ARCHITECTURE, _TORCH),
     *(_NO_TORCH_CUDA, _RUNTIME, _ARCHS, _FEATURES, _GPU_BACKEND, _CPU_BACKEND, _BACKEND_FAILED, _NO_BLAS),
     *(_STARTED_VERSION, _DISCOVERED, _THREADS, _THREADS_ASKED, _INTEGRATED, _CARD, _OLLAMAS_PORT, _SERVER_START),
+    *(_BACKEND_NAMED, _GPU_LISTED, _RUNNER),
 )
 QUOTAS = dict.fromkeys((*_PATTERNS, *_FORKS.values(), *(pattern for _, pattern in _APPS)), QUOTA)
 
@@ -156,14 +167,22 @@ def program_in(log: Log, signs: Sequence[Sighting], system: str) -> Run:
     shown = _app(log)
     app = shown.value if shown else None
     engine = _ENGINES.get(app, "llama.cpp") if app else None
-    torch = log.first(_TORCH)
+    # An error may name the build that something wants before the one that is there.
+    torch = next((hit for hit in log[_TORCH] if hit.value.endswith("+cpu")), log.first(_TORCH))
     failed = [hit for hit in log[_BACKEND_FAILED] if not harmless.is_excused(hit, log)]
-    threads = log.last(_THREADS)
+    threads, timed = log.last(_THREADS), log.last(harmless.TIMED)
+    speeds = re.findall(_SPEED, timed.text, re.I) if timed else []
     integrated = [hit for hit in log[_INTEGRATED] if not says(_NOT_INTEGRATED, hit.text)]
     return Run(
         app=app,
         app_shown=shown,
-        timed=shown_by(log.last(harmless.TIMED)),
+        timed=shown_by(timed),
+        speed=Fact(float(speeds[-1]), timed.source) if timed and speeds else None,
+        flaw=answers.flaw_in(log),
+        stopped_at=_last_stage(log),
+        gpu_listed=text_in(log.last(_GPU_LISTED)),
+        runner_started=shown_by(log.first(_RUNNER)),
+        options=_options(log),
         started=shown_by(starts.first(log)),
         engine=next((fork for fork, pattern in _FORKS.items() if log[pattern]), engine),
         version=_version(log),
@@ -171,6 +190,7 @@ def program_in(log: Log, signs: Sequence[Sighting], system: str) -> Run:
         commands=_commands(log),
         backends_built=_built(log, signs, system),
         backends_loaded=_loaded(log),
+        backends_named=_backends(prose.stated(log[_BACKEND_NAMED])),
         backends_failed=tuple(Fact(hit.value, hit.source) for hit in failed),
         archs=_archs(log[_ARCHS]),
         cuda=version_in(log[_RUNTIME]),
@@ -234,10 +254,25 @@ def _built(log: Log, signs: Sequence[Sighting], system: str) -> Fact[frozenset[s
     return Fact(frozenset(), said[0]) if said else None
 
 
+def _options(log: Log) -> tuple[Fact[Option], ...]:
+    return tuple(Fact(name, hit.source) for name in get_args(Option) for hit in prose.stated(log[cues()[name]])[:1])
+
+
+def _last_stage(log: Log) -> Fact[Stage] | None:
+    found = (
+        Fact(name, hit.source) for name in get_args(Stage) for hit in log.ending[-1:] if says(cues()[name], hit.text)
+    )
+    return next(found, None)
+
+
+def _backends(hits: Sequence[Hit]) -> Fact[frozenset[str]] | None:
+    names = (hit.value.lower() for hit in hits)
+    return Fact(frozenset(_BACKEND_NAMES.get(name, name) for name in names), hits[0].source) if hits else None
+
+
 def _loaded(log: Log) -> Fact[frozenset[str]] | None:
-    if hits := log[_GPU_BACKEND]:
-        names = (hit.value.lower() for hit in hits)
-        return Fact(frozenset(_BACKEND_NAMES.get(name, name) for name in names), hits[0].source)
+    if log[_GPU_BACKEND]:
+        return _backends(log[_GPU_BACKEND])
     # The old form of the features' line does not name back ends.
     listed = log[_CPU_BACKEND] or [hit for hit in log[_FEATURES] if not hit.groups[2]]
     # ollama's search for GPUs starts a runner without any, too.

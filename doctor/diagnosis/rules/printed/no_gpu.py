@@ -15,7 +15,7 @@ from feed.hardware import lookup
 
 def no_device(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     host = evidence.machine.host
-    radeon = evidence.vendor == "amd" or any("library=rocm" in source.text for source in evidence.shown("rocm"))
+    radeon = evidence.vendor == "amd" or evidence.shown("rocm-listed")
     if "nvidia devices" in lead.sources[0].text and (radeon or _gpu_in_use(evidence)):
         # ollama asks NVIDIA's library on any machine that has one.
         return None
@@ -23,6 +23,8 @@ def no_device(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None
         return _no_device_for_rocm(lead, evidence)
     if host.wsl:
         return _no_device_in_wsl(lead, evidence)
+    if in_vm := _in_a_vm(lead, evidence):
+        return in_vm
     if "nvidia devices" in lead.sources[0].text and not (host.container or evidence.shown("smi", "suspend")):
         # ollama's log names any variable that would hide the GPU.
         summary = "The driver's library loads, and finds no GPU: its kernel module does not drive the card."
@@ -58,11 +60,18 @@ def no_device(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None
     return replace(lead, rivals=("driver.not-loaded", "container.no-gpu"))
 
 
+def _in_a_vm(lead: Lead, evidence: Evidence) -> Lead | None:
+    if not (vm := evidence.shown("vm")) or evidence.shown("smi") or any(gpu.value.arch for gpu in evidence.gpus):
+        return None
+    summary = "This is a virtual machine, which has no NVIDIA GPU unless one is passed through to it."
+    return Lead("driver.missing", lead.depth, "likely", summary, (*lead.sources, *vm), advice="device.vm")
+
+
 def _no_device_for_rocm(lead: Lead, evidence: Evidence) -> Lead:
     unreached: FindingId = "container.no-gpu" if evidence.machine.host.container else "device.hidden"
     summary = "ROCm sees no GPU: it may not open the device, or this release or the driver does not serve the chip."
     guess = Lead("rocm.unsupported-gfx", lead.depth, "possible", summary, lead.sources, advice="rocm.unseen")
-    accepted = [gpu.source for gpu in evidence.gpus if "amdgpu is supported" in gpu.source.text]
+    accepted = evidence.shown("rocm-serves")
     if not accepted:
         return replace(guess, rivals=("rocm.permission", unreached))
     summary = "ollama has code for this Radeon, and yet ROCm sees no GPU: most often it may not open the device."
@@ -118,6 +127,8 @@ def no_driver(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
         summary = "The Windows driver's libraries are not found in WSL."
         sources = (*lead.sources, *evidence.shown("wsl"))
         return Lead("wsl.no-gpu", lead.depth, "possible", summary, sources, ("loader.missing-library",))
+    if in_vm := _in_a_vm(lead, evidence):
+        return in_vm
     if evidence.vendor in ("amd", "intel", "apple"):
         summary = "This build is for NVIDIA's GPUs, and the machine appears to have another maker's."
         sources = (*lead.sources, *cite(*evidence.gpus[:1]))

@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import placement
+from doctor.diagnosis.rules import placement, usual
 from doctor.diagnosis.rules.leads import Lead, Weigher
 from doctor.evidence.known import Evidence
 from doctor.evidence.signs import Depth, Sighting
@@ -22,11 +22,22 @@ def _without_gpu(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | N
     return replace(cause, depth=min(cause.depth, Depth.SYMPTOM), summary=summary)
 
 
+def _no_platform(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
+    """One process of several may say so, and the server start all the same."""
+    return replace(lead, severity="warning") if evidence.finished else usual.unseen(lead, evidence)
+
+
 def _only_if_unplaced(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """A hint at where the model goes. Lines that say where it went are better."""
     if placement.cpu_share(evidence.run) is not None or placement.on_cpu(evidence):
         return None
     return replace(lead, severity="warning")
+
+
+def _likely_on_cpu(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
+    """Such a hint, where it gives no reason."""
+    hint = _only_if_unplaced(lead, sighting, evidence)
+    return usual.on_cpu(hint, evidence) if hint else None
 
 
 def _beside_the_gpu(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
@@ -73,10 +84,12 @@ def _pace(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     share, pace = placement.cpu_share(evidence.run), float(sighting.value)
     if share is None and not placement.on_cpu(evidence):
         on_a_card = evidence.vendor in ("nvidia", "amd") or evidence.run.layers_asked
-        return replace(lead, severity="warning") if 0 < pace < _CRAWL or (pace and on_a_card) else None
+        hint = _likely_on_cpu(lead, sighting, evidence) if 0 < pace < _CRAWL or (pace and on_a_card) else None
+        return (usual.slow_backend(hint, evidence) or hint) if hint else None
     if share != 0 or not 0 < pace < _CRAWL or placement.partial_offload(evidence):
         return None
     summary = f"It answers at {sighting.value} tokens a second, though every layer is on the GPU."
+    summary += " As a rule its memory overflows into RAM, or the back end leaves part of this model to the CPU."
     return replace(lead, id="engine.partial-offload", summary=summary, advice="slow.on-gpu", severity="warning")
 
 
@@ -112,16 +125,17 @@ def _complaint(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | Non
     if run.gpu_bytes or placement.on_cpu(evidence) or placement.partial_offload(evidence) or not run.app:
         return None
     planned = run.app == "ollama" and placement.cpu_share(run) == 0 and lead.advice == "cpu.unexplained"
-    return replace(lead, severity="warning", advice="cpu.not-as-planned" if planned else lead.advice)
+    lead = usual.on_cpu(replace(lead, severity="warning"), evidence)
+    return replace(lead, advice="cpu.not-as-planned") if planned else lead
 
 
 def _for_amd(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """Slurm sets it for every job, so it counts only once a runner is started and shows no GPU."""
     run = evidence.run
-    if run.vram and "library=CUDA" in run.vram.source.text:
+    if run.gpu_listed and run.gpu_listed.value == "CUDA":
         # Later versions spell it so, and find the card through the back end itself.
         return None
-    started = run.layers or run.loading or any("subprocess" in source.text for source in sighting.sources)
+    started = run.layers or run.loading or run.runner_started
     if evidence.vendor != "nvidia" or not started or run.backends_loaded or run.gpu_bytes or run.gpus_seen:
         return None
     return replace(lead, severity="warning", values={"name": sighting.value})
@@ -130,7 +144,9 @@ def _for_amd(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
 TOPICS: dict[str, Weigher] = {
     "no-gpu-code": _without_gpu,
     "gpu-not-found": _without_gpu,
+    "no-platform": _no_platform,
     "only-if-unplaced": _only_if_unplaced,
+    "likely-on-cpu": _likely_on_cpu,
     "beside-the-gpu": _beside_the_gpu,
     "cache-in-ram": _cache_in_ram,
     "unless-on-gpu": _unless_on_gpu,

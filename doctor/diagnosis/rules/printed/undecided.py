@@ -1,26 +1,31 @@
 """For a log that shows no fault, and no model at work on a GPU either: the usual reason for pasting one like it."""
 
-import re
-
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import placement
+from doctor.diagnosis.rules import placement, usual
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.evidence.known import Evidence, Run
+from doctor.evidence.known import Evidence, Fact, Run, Stage
 from doctor.evidence.signs import Depth
 from doctor.evidence.source import Source
 
 _FALL_BACK_SILENTLY = ("ollama", "llama.cpp", "koboldcpp", "lm-studio", "llama-cpp-python")
 _EXCERPT = 100  # lines
 _FAST = 50  # tokens a second
-_SPEED = re.compile(r"(\d{1,9}\.\d{1,9}) ?(?:tokens per second|tokens/s|t/s)", re.I)
+_STALLS: dict[Stage, str] = {
+    "linking": "as it opens its own network connections. If it stays there, most often it took the wrong address",
+    "fetching": "before it reads the weights. If it stays there, most often it is downloading them, and shows no bar",
+    "reading": "while it reads the weights. If it stays there, most often the disk is slow or RAM short",
+    "compiling": "after it has read the weights. If it stays there, most often it is compiling its kernels",
+}
 _GUESS = Lead("engine.cpu-fallback", Depth.NOISE, "possible", "", severity="info")
 
 
 def usual_cause(evidence: Evidence) -> Lead | None:
     run = evidence.run
+    if run.app == "vllm" and run.stopped_at and not evidence.finished:
+        return _stalled(run.stopped_at, evidence)
     if run.timed:
-        return _only_timed(run, run.timed.source) if run.timed.source.line <= _EXCERPT else None
+        return _only_timed(evidence, run.timed.source) if run.timed.source.line <= _EXCERPT else None
     if run.app not in _FALL_BACK_SILENTLY and not run.loading:
         return None
     if placement.cpu_share(run) is not None:
@@ -30,11 +35,15 @@ def usual_cause(evidence: Evidence) -> Lead | None:
         return None
     summary = "The log ends before it shows" if run.loading else "No failure is in this log, and it does not show"
     summary += " where the model went. If it runs slowly, most often"
+    if evidence.system == "macos" and evidence.machine.host.container and not run.has_backend:
+        summary += " it is in a container, which on a Mac cannot use the GPU."
+        return replace(_GUESS, summary=summary, sources=(*sources, *evidence.shown("container")))
     if not _appears_to_have_a_gpu(evidence):
         summary += " it is wholly or partly on the CPU."
-        return replace(_GUESS, summary=summary, sources=sources, advice="slow.unplaced")
+        return usual.on_cpu(replace(_GUESS, summary=summary, sources=sources, advice="slow.unplaced"), evidence)
     summary += " the model and its context do not fit in the GPU's memory."
-    return replace(_GUESS, id="engine.partial-offload", summary=summary, sources=sources, advice="slow.unfitted")
+    lead = replace(_GUESS, id="engine.partial-offload", summary=summary, sources=sources, advice="slow.unfitted")
+    return usual.unfitted(lead, evidence) or lead
 
 
 def _signs_of_a_start(evidence: Evidence) -> tuple[Source, ...]:
@@ -48,20 +57,31 @@ def _signs_of_a_start(evidence: Evidence) -> tuple[Source, ...]:
     return shown if len({source.line for source in shown}) > 1 else ()
 
 
-def _only_timed(run: Run, timed: Source) -> Lead | None:
+def _stalled(stage: Fact[Stage], evidence: Evidence) -> Lead:
+    lead = replace(_GUESS, id="engine.failed", sources=cite(stage))
+    if (evidence.gpu_count or 0) > 1 and stage.value in ("linking", "compiling"):
+        summary = "The log ends where several GPUs must first exchange data. If it stays there, suspect their link."
+        return replace(lead, id="gpu.p2p", summary=summary)
+    return replace(lead, summary=f"The log ends {_STALLS[stage.value]}.", advice=f"stalled.{stage.value}")
+
+
+def _only_timed(evidence: Evidence, timed: Source) -> Lead | None:
     """A speed that was cut out of its log is most often thought too low, unless it is high or an idle server's."""
+    run = evidence.run
     if run.app not in (*_FALL_BACK_SILENTLY, "vllm") or run.started or run.loading or run.layers or run.gpu_bytes:
         return None
-    speeds = _SPEED.findall(timed.text)
-    if speeds and not 0 < float(speeds[-1]) < _FAST:
+    eager = run.option("eager") if run.app == "vllm" else None
+    if run.speed and not 0 < run.speed.value < _FAST and not eager:
         return None
     summary = "No failure is in this log, and it shows a speed but no load. If that is too low, most often"
     lead = replace(_GUESS, sources=(timed,))
     if run.app == "vllm":
-        summary += " a setting turns the fast paths off."
+        summary += " eager mode keeps it from using CUDA graphs." if eager else " a setting turns the fast paths off."
+        lead = replace(lead, sources=(timed, *cite(eager)))
         return replace(lead, id="engine.slow-build", summary=summary, advice="slow.pace")
     summary += " part of the work falls to the CPU."
-    return replace(lead, id="engine.partial-offload", summary=summary, advice="slow.timed")
+    lead = replace(lead, id="engine.partial-offload", summary=summary, advice="slow.timed")
+    return usual.slow_backend(lead, evidence) or usual.on_cpu(lead, evidence)
 
 
 def _only_planned(run: Run) -> Lead | None:
@@ -76,7 +96,7 @@ def _only_planned(run: Run) -> Lead | None:
 
 def _only_listed_its_gpu(run: Run) -> bool:
     """ollama has found its GPU, and has not begun to read a model."""
-    found = run.has_backend or (run.vram and "inference compute" in run.vram.source.text)
+    found = run.has_backend or run.gpu_listed
     return run.app == "ollama" and bool(found) and not run.loading
 
 

@@ -1,0 +1,86 @@
+"""What garbage most often comes from: the back end that computed it, and the option that was on."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from doctor.diagnosis.rules import placement, usual
+from doctor.diagnosis.rules.leads import Lead, cite
+from doctor.evidence.known import Evidence, Fact, Flaw, Option
+from doctor.evidence.signs import Depth
+from doctor.evidence.source import Source
+
+_GARBAGE = Lead("engine.wrong-result", Depth.CRASH, "possible", "", rivals=("model.corrupt", "kernel.wrong-result"))
+_OPTIONS: dict[Option, str] = {
+    "cache-in-ram": "with the context's cache kept in RAM",
+    "quantised-cache": "with a quantised cache",
+    "speculation": "with speculative decoding",
+    "quantised-weights": "in this quantisation",
+    "flash-attention": "with flash attention",
+    "float16": "in float16, which overflows",
+}
+"""The rarer an option is, the more it is suspected."""
+_RUNS_ON: dict[Flaw, str] = {
+    "template": "The answer runs on past the marks of its chat template: the template or the stop tokens are wrong.",
+    "loop": "The answer repeats a sentence, most often because of the template, the sampling or a full context.",
+}
+
+
+def traced(leads: Sequence[Lead], evidence: Evidence) -> list[Lead]:
+    """The leads, with a suspect in place of each that says only that the output is garbage."""
+    seen = [each.sources for each in evidence.signs if each.sign.topic in ("garbage", "called-garbage")]
+    plain = [lead for lead in leads if lead.sources in seen and _is_open(lead, evidence)]
+    others = [lead for lead in leads if lead not in plain]
+    flaw = evidence.run.flaw
+    if flaw and flaw.value in _RUNS_ON:
+        others.append(
+            replace(_GARBAGE, summary=_RUNS_ON[flaw.value], sources=cite(flaw), rivals=(), advice="garbage.loop")
+        )
+    elif flaw and not seen:
+        plain = [replace(_GARBAGE, sources=cite(flaw))]
+    return [*(_before_a_fault(_suspect(lead.sources, evidence), others) for lead in plain), *others]
+
+
+def _is_open(lead: Lead, evidence: Evidence) -> bool:
+    """Several GPUs are the suspect only for want of another. vLLM tests its copies between them."""
+    if lead.advice == "garbage.gpus":
+        return evidence.run.app == "vllm" or bool(_option(evidence))
+    return lead.id == _GARBAGE.id and lead.advice is None
+
+
+def _option(evidence: Evidence) -> Fact[Option] | None:
+    """Flash attention is on in most runs, so beside several GPUs it says little."""
+    names = (name for name in _OPTIONS if name != "flash-attention" or (evidence.gpu_count or 0) < 2)
+    return next(filter(None, map(evidence.run.option, names)), None)
+
+
+def _suspect(shown: tuple[Source, ...], evidence: Evidence) -> Lead:
+    run, lead = evidence.run, replace(_GARBAGE, sources=shown)
+
+    def because(why: str, advice: str | None, *sources: Source) -> Lead:
+        summary = f"The output is garbage, most often because {why}."
+        return replace(lead, summary=summary, advice=advice, sources=(*shown, *sources))
+
+    if run.app == "pytorch" and (spread := run.option("several-gpus")):
+        found = because("copies between the GPUs are corrupted, as some boards do", "gpu.p2p", spread.source)
+        return replace(found, id="gpu.p2p", rivals=(lead.id,))
+    if placement.cpu_share(run) == 1 and not run.has_backend:
+        return because("this version computes this model wrongly, or the model's file is bad", "garbage.on-cpu")
+    backend, sources = usual.backend(evidence)
+    if backend == "Metal" and (intel := evidence.shown("intel-mac")):
+        return because("the Metal back end computes wrongly on an Intel Mac", "garbage.intel-mac", *sources, *intel)
+    why = f"this version's {backend} back end computes" if backend else "this version of the engine computes"
+    why += " this model wrongly" + (" on a Jetson" if evidence.machine.host.jetson else "")
+    if option := _option(evidence):
+        return because(f"{why} {_OPTIONS[option.value]}", f"garbage.{option.value}", *sources, option.source)
+    return because(why if backend else f"{why}, as a rule in its code for the GPU", None, *sources)
+
+
+def _before_a_fault(garbage: Lead, others: Sequence[Lead]) -> Lead:
+    """Code that computes wrongly also strays in the GPU's memory, so a fault after garbage is not the driver's."""
+    for fault in others:
+        if fault.id == "driver.crash" and fault.sources and fault.sources[0].line > garbage.sources[0].line:
+            summary = f"{garbage.summary} The GPU's fault comes after it."
+            sources = (*garbage.sources, fault.sources[0])
+            return replace(garbage, depth=Depth.CAUSE, summary=summary, sources=sources, rivals=(fault.id,))
+    return garbage

@@ -1,0 +1,105 @@
+"""Why a run is most often slow or on the CPU, and on which back end, for a log that does not say."""
+
+from msgspec.structs import replace
+
+from doctor.diagnosis.rules.leads import Lead, cite
+from doctor.evidence.known import App, Evidence, Run
+from doctor.evidence.source import Source
+from feed.base.text import size
+
+_BYTES_AT_4_BITS = 0.55  # for each parameter
+_MOST_LAYERS = 80  # few models have more
+_BACKENDS = {"vulkan": "Vulkan", "sycl": "SYCL", "opencl": "OpenCL", "hip": "ROCm", "metal": "Metal", "cuda": "CUDA"}
+_USUAL_BACKENDS = {"nvidia": "CUDA", "amd": "ROCm or Vulkan", "apple": "Metal", "intel": "SYCL or Vulkan"}
+_LESS_TUNED = ("Vulkan", "SYCL", "OpenCL")
+_PLAIN_INSTALL = "it was built without a GPU back end, as by a plain `pip install`"
+_NO_DRIVER = "its back end does not reach the driver, or is for another maker's GPU"
+_ON_CPU: dict[App | None, str] = {
+    "ollama": "its libraries for the GPU are missing or do not load, or the model does not fit",
+    "llama.cpp": "the build has no back end for the GPU, or too few layers are asked for",
+    "koboldcpp": "no back end for the GPU is chosen, or too few layers are asked for",
+    "lm-studio": "the CPU's runtime is selected, or the GPU's does not start, or the model does not fit",
+    "llama-cpp-python": f"{_PLAIN_INSTALL}, or `n_gpu_layers` is unset",
+    "pytorch": "PyTorch's build for the CPU was installed, or the model was not moved to the GPU",
+    None: "its PyTorch or its engine is a build for the CPU",
+}
+_UNSEEN: dict[App | None, str] = {
+    "ollama": "its libraries for the GPU are missing, or the driver is too old or was not ready",
+    "llama.cpp": _NO_DRIVER,
+    "koboldcpp": _NO_DRIVER,
+    "lm-studio": "the CPU's runtime is selected, or the GPU's is damaged or does not start with this driver",
+    "llama-cpp-python": _PLAIN_INSTALL,
+    "pytorch": "the driver is too old for this build of PyTorch, or is out of its reach",
+    "vllm": "the driver is out of its reach, or this build is for another maker's GPU",
+    None: "its PyTorch or its engine is a build for the CPU, or the driver is out of its reach",
+}
+
+
+def on_cpu(lead: Lead, evidence: Evidence) -> Lead:
+    """`lead`, which says that some or all of the model is on the CPU, with the reason."""
+    run = evidence.run
+    if part := unfitted(lead, evidence):
+        return part
+    if run.has_backend:
+        few = "" if run.layers_asked else ", or too few layers are asked for"
+        return _adding(lead, f"the model and its context do not fit in the GPU's memory{few}")
+    if run.app == "llama-cpp-python" and run.layers_asked:
+        return _adding(lead, _PLAIN_INSTALL)
+    return _adding(lead, _ON_CPU.get(run.app))
+
+
+def unseen(lead: Lead, evidence: Evidence) -> Lead:
+    """The same, where it has looked for a GPU and found none."""
+    if evidence.machine.host.container:
+        return _adding(lead, "the container was not given the GPU, or has lost it")
+    return _adding(lead, _UNSEEN.get(evidence.run.app))
+
+
+def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:
+    """The model's name or the count of layers shows that the GPU cannot have all of it."""
+    run, part = evidence.run, replace(lead, id="engine.partial-offload")
+    if why := _too_large(run):
+        sources = (*lead.sources, *cite(run.parameters, run.vram or run.vram_named))
+        return replace(part, summary=f"{lead.summary} {why}", sources=sources)
+    asked = run.layers_asked if run.app in ("llama.cpp", "koboldcpp") and evidence.system != "macos" else None
+    if asked and 0 < asked.value < _MOST_LAYERS:
+        part = replace(part, sources=(*lead.sources, asked.source))
+        return _adding(part, f"the model has more layers than the {asked.value} asked for, or these overfill the GPU")
+    return None
+
+
+def slow_backend(lead: Lead, evidence: Evidence) -> Lead | None:
+    """For a low speed with all layers meant for a back end whose code is less tuned than CUDA's and Metal's."""
+    run, (name, sources) = evidence.run, backend(evidence)
+    asked = run.layers_asked and not 0 <= run.layers_asked.value < _MOST_LAYERS
+    benchmark = not run.layers_asked and any(command.value[0] == "llama-bench" for command in run.commands)
+    if name not in _LESS_TUNED or not run.has_backend or not (asked or benchmark) or _too_large(run):
+        return None
+    summary = (
+        f"All layers are meant for the {name} back end. If that is slow, most often its code suits this GPU, model "
+        "or quantisation badly, or the GPU's memory overflows."
+    )
+    sources = (*lead.sources, *sources)
+    return replace(lead, id="engine.slow-build", summary=summary, sources=sources, advice="slow.backend")
+
+
+def backend(evidence: Evidence) -> tuple[str, tuple[Source, ...]]:
+    """Of several that are loaded, the one that is least often right."""
+    run = evidence.run
+    if shown := (run.backends_loaded if run.has_backend else run.backends_named):
+        return next((words for name, words in _BACKENDS.items() if name in shown.value), ""), cite(shown)
+    if evidence.vendor == "amd" and run.app in ("pytorch", "vllm"):
+        return "ROCm", cite(*evidence.gpus[:1])
+    return _USUAL_BACKENDS.get(evidence.vendor or "", ""), cite(*evidence.gpus[:1])
+
+
+def _too_large(run: Run) -> str:
+    room = run.vram or run.vram_named
+    if not (room and run.parameters) or run.option("several-gpus"):
+        return ""
+    need = int(run.parameters.value * _BYTES_AT_4_BITS)
+    return f"At 4 bits the model takes about {size(need)}, more than the GPU has." if need > room.value else ""
+
+
+def _adding(lead: Lead, reason: str | None) -> Lead:
+    return replace(lead, summary=f"{lead.summary} As a rule {reason}.") if reason else lead

@@ -1,0 +1,57 @@
+"""Garbage that shows only where text is known to be a model's: in a reply, or pieced together from its tokens."""
+
+import re
+from collections.abc import Iterator
+from itertools import takewhile
+
+from doctor.evidence.known import Fact, Flaw
+from doctor.evidence.log import noise
+from doctor.evidence.log.patterns import says
+from doctor.evidence.log.scan import Hit, Log
+from doctor.evidence.log.tables import cues
+
+_REPLY = 12  # lines
+_LEAST_TOKENS, _TOKENS = 8, 32
+_LONGEST_TOKEN = 12  # characters
+_CLOSE = re.compile(r"""(?<!\\)["'](?:, ?["']|, \w+=|,?$| ?[})]|:\d+ \])| [\d.]+%\)""")
+_ENDS_A_REPLY = r"^\W*>{1,3}\x20|level=|Error|\w_\w+:\x20|\x20t/s|duration:|\$\x20"
+# Python's prompt looks like ollama's.
+_CODE = r"[(=]|\bimport\b|\w\.\w"
+_ATTRIBUTE = re.compile(r"(?:=|\b(?:import|return|in))\s+[\w.]+\.assistant|^\s*[\w.]+\.assistant")
+_TURN = re.compile(r"\S\s*(?:<\|(?:im_end|im_start|eot_id|start_header_id|end|user|assistant)\|>|<end_of_turn>)\s*\S")
+
+
+def flaw_in(log: Log) -> Fact[Flaw] | None:
+    labelled = _labelled(log)
+    for hit, answer in (*labelled, *_replies(log), *_streamed(labelled)):
+        if noise.is_broken_answer(answer):
+            return Fact("garbage", hit.source)
+        if _TURN.search(answer):
+            return Fact("template", hit.source)
+        if noise.repeats_a_sentence(answer):
+            return Fact("loop", hit.source)
+    # A prompt that is printed has the same marks, after a turn of the user's.
+    turns = [] if log[cues()["users-turn"]] else log[cues()["own-turn"]]
+    turn = next((hit for hit in turns if not _ATTRIBUTE.search(hit.text)), None)
+    return Fact("template", turn.source) if turn else None
+
+
+def _labelled(log: Log) -> list[tuple[Hit, str]]:
+    """By a field of JSON, a speaker's name or a trace of tokens."""
+    hits = (hit for hit in log[cues()["answer"]] if not says(r"role\W+(?:user|system|tool)|prompt", hit.before))
+    return [(hit, _CLOSE.split(hit.words.removeprefix(hit.value))[0].replace("\\n", " ")) for hit in hits]
+
+
+def _replies(log: Log) -> Iterator[tuple[Hit, str]]:
+    for question in log[cues()["asked"]]:
+        after = log.between(cues()["line"], question.line + 1, question.line + _REPLY)
+        reply = list(takewhile(lambda hit: not says(_ENDS_A_REPLY, hit.text), after))
+        if reply and not says(_CODE, question.text):
+            yield reply[0], " ".join(hit.text for hit in reply)
+
+
+def _streamed(labelled: list[tuple[Hit, str]]) -> Iterator[tuple[Hit, str]]:
+    """The first tokens and the last: an answer may go wrong only as it grows."""
+    tokens = [(hit, text) for hit, text in labelled if 0 < len(text) <= _LONGEST_TOKEN]
+    for some in (tokens[:_TOKENS], tokens[-_TOKENS:]) if len(tokens) >= _LEAST_TOKENS else ():
+        yield some[0][0], "".join(text for _, text in some)
