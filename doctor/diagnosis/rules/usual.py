@@ -45,6 +45,8 @@ def on_cpu(lead: Lead, evidence: Evidence) -> Lead:
         return _adding(lead, f"the model and its context do not fit in the GPU's memory{few}")
     if run.app == "llama-cpp-python" and run.layers_asked:
         return _adding(lead, _PLAIN_INSTALL)
+    if run.app == "llama.cpp" and run.layers_asked:
+        return _adding(lead, "the build has no back end for the GPU, or the model and its context do not fit")
     return _adding(lead, _ON_CPU.get(run.app))
 
 
@@ -56,11 +58,14 @@ def unseen(lead: Lead, evidence: Evidence) -> Lead:
 
 
 def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:
-    """The model's name or the count of layers shows that the GPU cannot have all of it."""
+    """The model's name or the settings show that the GPU cannot have all of it."""
     run, part = evidence.run, replace(lead, id="engine.partial-offload")
     if why := _too_large(run):
         sources = (*lead.sources, *cite(run.parameters, run.vram or run.vram_named))
         return replace(part, summary=f"{lead.summary} {why}", sources=sources)
+    if run.experts_on_cpu:
+        summary = f"{lead.summary} Its settings keep some weights, such as a model's experts, on the CPU."
+        return replace(part, summary=summary, sources=(*lead.sources, run.experts_on_cpu.source))
     asked = run.layers_asked if run.app in ("llama.cpp", "koboldcpp") and evidence.system != "macos" else None
     if asked and 0 < asked.value < _MOST_LAYERS:
         part = replace(part, sources=(*lead.sources, asked.source))
@@ -88,6 +93,8 @@ def backend(evidence: Evidence) -> tuple[str, tuple[Source, ...]]:
     run = evidence.run
     if shown := (run.backends_loaded if run.has_backend else run.backends_named):
         return next((words for name, words in _BACKENDS.items() if name in shown.value), ""), cite(shown)
+    if evidence.system == "macos" and not evidence.machine.host.container:
+        return "Metal", cite(*evidence.gpus[:1])
     if evidence.vendor == "amd" and run.app in ("pytorch", "vllm"):
         return "ROCm", cite(*evidence.gpus[:1])
     return _USUAL_BACKENDS.get(evidence.vendor or "", ""), cite(*evidence.gpus[:1])

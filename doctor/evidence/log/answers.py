@@ -12,11 +12,11 @@ from doctor.evidence.log.tables import cues
 
 _REPLY = 12  # lines
 _LEAST_TOKENS, _TOKENS = 8, 32
-_LONGEST_TOKEN = 12  # characters
 _CLOSE = re.compile(r"""(?<!\\)["'](?:, ?["']|, \w+=|,?$| ?[})]|:\d+ \])| [\d.]+%\)""")
-_ENDS_A_REPLY = r"^\W*>{1,3}\x20|level=|Error|\w_\w+:\x20|\x20t/s|duration:|\$\x20"
-# Python's prompt looks like ollama's.
-_CODE = r"[(=]|\bimport\b|\w\.\w"
+_ENDS_A_REPLY = r"^\W*>{1,3}\x20|level=|Error|\w_\w+:\x20|\x20t/s|duration:|\$\x20|\d%"
+# Python's prompt looks like ollama's, and so do the steps of ollama's installer.
+_NO_QUESTION = r"[(=]|\bimport\b|\w\.\w|>\x20\w+ing\b"
+_OF_A_STREAM = r"eval: \[|tokens\) \[|\Wdelta\W|\Wdone\W+false"
 _ATTRIBUTE = re.compile(r"(?:=|\b(?:import|return|in))\s+[\w.]+\.assistant|^\s*[\w.]+\.assistant")
 _TURN = re.compile(r"\S\s*(?:<\|(?:im_end|im_start|eot_id|start_header_id|end|user|assistant)\|>|<end_of_turn>)\s*\S")
 
@@ -38,20 +38,24 @@ def flaw_in(log: Log) -> Fact[Flaw] | None:
 
 def _labelled(log: Log) -> list[tuple[Hit, str]]:
     """By a field of JSON, a speaker's name or a trace of tokens."""
-    hits = (hit for hit in log[cues()["answer"]] if not says(r"role\W+(?:user|system|tool)|prompt", hit.before))
+    hits = (hit for hit in log[cues()["answer"]] if not _is_a_request(hit, log))
     return [(hit, _CLOSE.split(hit.words.removeprefix(hit.value))[0].replace("\\n", " ")) for hit in hits]
+
+
+def _is_a_request(field: Hit, log: Log) -> bool:
+    return says("prompt", field.before) or bool(log.between(cues()["users-role"], field.line - 1, field.line))
 
 
 def _replies(log: Log) -> Iterator[tuple[Hit, str]]:
     for question in log[cues()["asked"]]:
         after = log.between(cues()["line"], question.line + 1, question.line + _REPLY)
         reply = list(takewhile(lambda hit: not says(_ENDS_A_REPLY, hit.text), after))
-        if reply and not says(_CODE, question.text):
+        if reply and not says(_NO_QUESTION, question.text):
             yield reply[0], " ".join(hit.text for hit in reply)
 
 
 def _streamed(labelled: list[tuple[Hit, str]]) -> Iterator[tuple[Hit, str]]:
     """The first tokens and the last: an answer may go wrong only as it grows."""
-    tokens = [(hit, text) for hit, text in labelled if 0 < len(text) <= _LONGEST_TOKEN]
+    tokens = [(hit, text) for hit, text in labelled if text and says(_OF_A_STREAM, hit.text)]
     for some in (tokens[:_TOKENS], tokens[-_TOKENS:]) if len(tokens) >= _LEAST_TOKENS else ():
         yield some[0][0], "".join(text for _, text in some)

@@ -109,13 +109,14 @@ _SLICE = r"\bMIG \dg\.\d+gb"
 # Hypervisors that give their guests no card unless one is passed through.
 _VM = r"\bVirtualBox\b|\bVMware (?:SVGA|Fusion|Virtual Platform)|\bQXL\b|\bParallels Desktop"
 _INTEL_MAC = r"x86_64-apple-darwin|macosx_\w+_x86_64|Darwin x86_64|Metal : .*\bAVX = 1|GPU name:\x20+(?:AMD|Intel)"
+_OLD_BITSANDBYTES = r"CUDA SETUP: WARNING! libcuda\.so not found"
 _ROCM_LISTED = r"library=rocm"
 _ROCM_SERVES = r"amdgpu is supported"
 
 _PATTERNS = (
     *(_CAPABILITY, _PRODUCT, _COUNT, _INDEX, DRIVER, _DRIVER_CUDA, _SMI, _TOOLKIT, _WSL, _CONTAINER, _VARIABLE),
     *(_RADEON, _CLAIMED, _ARM, _NO_DRIVER, _KUBERNETES, _JETSON, _SUSPEND, _NIXOS, _NO_SLICE, _SLICE),
-    *(_VM, _INTEL_MAC, _ROCM_LISTED, _ROCM_SERVES, *speeds.PATTERNS),
+    *(_VM, _OLD_BITSANDBYTES, _INTEL_MAC, _ROCM_LISTED, _ROCM_SERVES, *speeds.PATTERNS),
     *(*_MAKERS.values(), *_BACKENDS.values(), *_SYSTEMS.values()),
 )
 QUOTAS = dict.fromkeys(_PATTERNS, QUOTA) | {_LIBRARY: 500}
@@ -164,6 +165,7 @@ def machine_in(log: Log) -> Evidence:
         "rocm": _stated(log, _BACKENDS["amd"]),
         "rocm-listed": log.first(_ROCM_LISTED),
         "rocm-serves": log.first(_ROCM_SERVES),
+        "bitsandbytes": log.first(_OLD_BITSANDBYTES),
         "vm": _stated(log, _VM),
         "intel-mac": log.first(_INTEL_MAC),
         "sycl": _stated(log, _BACKENDS["intel"]),

@@ -15,6 +15,7 @@ _GLUED = re.compile(r"[a-z]{2}[A-Z][a-z]|[a-z]{3}[A-Z]{2}|[A-Za-z]{20}")
 _SMALL_WORDS = re.compile(
     r"(?i)the|an?|and|or|of|to|i[nst]?|for|on|with|that|this|you|not|are|be|d[aeio][rns]?|l[ae]|e[lnt]|und?|que|yang"
 )
+_RULE = "-=_*~+|. ─━═"
 _LEAST_WORDS = 12
 # Rules, progress bars, hex dumps and masked secrets repeat too.
 _OF_A_WORD = re.compile(r"[^\W\d_a-fxA-FX]|[?▅⁇]")
@@ -71,9 +72,9 @@ def is_noise(line: str) -> bool:
 
 
 def is_broken_answer(answer: str) -> bool:
-    """For text that is known to be a model's, where not even a rule or a row of zeros is a program's."""
+    """For text that is known to be a model's, where any symbol may be the one that it sticks on, but for a rule's."""
     answer = answer[:_LONGEST].strip()
-    stuck = any(len(run[0]) > 0.7 * len(answer) for run in _UNIT_AGAIN.finditer(answer))
+    stuck = any(len(run[0]) > 0.7 * len(answer) and run[1].strip(_RULE) for run in _UNIT_AGAIN.finditer(answer))
     undecoded = answer.count("\ufffd") >= _LEAST_SYMBOLS
     return stuck or undecoded or is_noise(answer) or is_jumble(answer) or _has_no_grammar(answer)
 

@@ -67,7 +67,8 @@ def _suspect(shown: tuple[Source, ...], evidence: Evidence) -> Lead:
     if placement.cpu_share(run) == 1 and not run.has_backend:
         return because("this version computes this model wrongly, or the model's file is bad", "garbage.on-cpu")
     backend, sources = usual.backend(evidence)
-    if backend == "Metal" and (intel := evidence.shown("intel-mac")):
+    intel = evidence.shown("intel-mac")
+    if backend == "Metal" and (intel or evidence.vendor in ("amd", "intel")):
         return because("the Metal back end computes wrongly on an Intel Mac", "garbage.intel-mac", *sources, *intel)
     why = f"this version's {backend} back end computes" if backend else "this version of the engine computes"
     why += " this model wrongly" + (" on a Jetson" if evidence.machine.host.jetson else "")

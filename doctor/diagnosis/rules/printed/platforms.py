@@ -37,6 +37,8 @@ def reconsidered(leads: Sequence[Lead], evidence: Evidence) -> Sequence[Lead]:
         rules.append(_in_mig)
     if evidence.shown("nixos"):
         rules.append(_on_nixos)
+    if evidence.system == "windows" and evidence.shown("bitsandbytes"):
+        rules.append(_made_for_linux)
     if evidence.vendor == "amd":
         rules += [_rocm_in_wsl, _malformed_override, _wrong_override, _integrated_too, _unserved, _on_ryzen]
     if evidence.vendor == "intel":
@@ -92,6 +94,13 @@ def _on_nixos(lead: Lead, evidence: Evidence) -> Lead | None:
         return None
     summary = "The CUDA runtime found no usable driver, which NixOS keeps outside the usual folders."
     return _shown_by(_instead(lead, "loader.missing-library", summary, "library.driver"), evidence, "nixos")
+
+
+def _made_for_linux(lead: Lead, evidence: Evidence) -> Lead | None:
+    if lead.sources[0].line != evidence.shown("bitsandbytes")[0].line:
+        return None
+    summary = "This bitsandbytes looks for Linux's libraries on Windows, so it takes its code for the CPU."
+    return replace(_instead(lead, "engine.cpu-fallback", summary, "cpu.bitsandbytes"), depth=Depth.CAUSE, rivals=())
 
 
 def _rocm_in_wsl(lead: Lead, evidence: Evidence) -> Lead | None:
