@@ -50,7 +50,7 @@ _BACKENDS: dict[Vendor, str] = {
     r"|--gpus all|usecublas|CUDA_VISIBLE_DEVICES[=:](?:\d|GPU-)",
     "amd": r"ROCm\d|ROCm devices|(?:ROCm|HIP) error|hipError|amdgpu \d|library=rocm|offload to rocm|\+rocm|:rocm\b"
     r"|hipGetLastError|\bHSA_STATUS_|by GPU node-\d|rocBLAS error|initialize ROCm|ROCk module|detected platform rocm"
-    r"|No HIP GPUs|from \S*libamdhip64|--llamacpp\x20rocm"
+    r"|No HIP GPUs|from .*libamdhip64|--llamacpp\x20rocm"
     r"|(?:HSA_OVERRIDE_GFX_VERSION|HIP_VISIBLE_DEVICES)[=:]\x22?\d",
     "intel": r"SYCL\d|library=oneapi|ggml.sycl|level_zero|\b(?:PI|UR_RESULT|ZE_RESULT)_ERROR|\+xpu|ipex.llm|XPU device",
 }
