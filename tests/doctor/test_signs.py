@@ -14,8 +14,9 @@ from doctor.evidence.log.tables import tables
 from tests.support.materials import FIXTURES
 
 TABLES = tables()
+ROWS = (*TABLES.sign, *TABLES.wording, *TABLES.part, *TABLES.cue, *TABLES.harmless)
 MESSAGES = [
-    *(message for row in (*TABLES.sign, *TABLES.wording, *TABLES.cue, *TABLES.harmless) for message in row.messages),
+    *(message for row in ROWS for message in row.messages),
     *TABLES.cuda,
     *TABLES.nvml,
 ]
@@ -55,7 +56,8 @@ def test_topics_and_advice_exist():
     assert {sign.topic for sign in TABLES.sign} <= {None, *TOPICS}
     assert {sign.topic for sign in TABLES.wording} == {"wording"}
     narrowed = [case.narrow(sign) for sign in TABLES.sign for case in sign.cases]
-    assert {sign.advice or sign.id for sign in (*TABLES.sign, *TABLES.wording, *narrowed)} <= table().entries.keys()
+    advised = (*TABLES.sign, *TABLES.wording, *TABLES.part, *narrowed)
+    assert {row.advice or row.id for row in advised} <= table().entries.keys()
 
 
 @pytest.mark.parametrize(

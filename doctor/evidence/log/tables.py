@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from doctor.evidence.signs import Message, Sign, Task
+from feed.base.findings import FindingId
 
 # Between signs of equal weight, the first wins.
 _SIGNS = (
@@ -31,10 +32,11 @@ _SIGNS = (
     "settings",
     "engine",
     "circumstances",
+    "steps",
     "placement",
     "speed",
 )
-_FILES = (*_SIGNS, "stages", "wordings", "cues", "harmless", "numbers")
+_FILES = (*_SIGNS, "stages", "wordings", "parts", "cues", "harmless", "numbers")
 
 
 class Excuse(Struct, frozen=True, forbid_unknown_fields=True):
@@ -49,10 +51,20 @@ class Cue(Struct, frozen=True, forbid_unknown_fields=True):
     messages: tuple[Message, ...]
 
 
+class Part(Struct, frozen=True, forbid_unknown_fields=True):
+    """A part of an engine, and what its failure means."""
+
+    summary: str
+    advice: str
+    messages: tuple[Message, ...]
+    id: FindingId = "engine.bug"
+
+
 class Tables(Struct, frozen=True, forbid_unknown_fields=True):
     sign: tuple[Sign, ...]
     wording: tuple[Sign, ...]
     """These are held only against the lines of vague signs. The first that fits wins."""
+    part: tuple[Part, ...]
     cue: tuple[Cue, ...]
     harmless: tuple[Excuse, ...]
     cuda: tuple[Message, ...]

@@ -9,6 +9,7 @@ _WEIGHTS = 0.6  # GB for a billion of them, in four bits
 _BESIDE_THE_WEIGHTS = 3.5  # GB for the system and the context
 _UNMEASURED_CARD = 24  # GB
 _METALS_SHARE = 0.75
+_TOO_LARGE_FOR_MOST = 200  # billions of parameters
 
 
 def short_of_memory(lead: Lead, evidence: Evidence, *, unnamed_model: int | None = None) -> Lead | None:
@@ -27,8 +28,13 @@ def _warned(lead: Lead, evidence: Evidence) -> Lead | None:
 
 
 def _outsized(lead: Lead, evidence: Evidence, unnamed_model: int | None) -> Lead | None:
-    ram, model = _seen(evidence, "ram-size"), _seen(evidence, "model-size")
+    ram, model = seen(evidence, "ram-size"), seen(evidence, "model-size")
     billions = int(model.value) if model else unnamed_model
+    if model and not ram and int(model.value) >= _TOO_LARGE_FOR_MOST and not evidence.finished:
+        summary = (
+            f"The program failed without a reason, and few machines have the memory for {billions} billion parameters."
+        )
+        return Lead("memory.host", lead.depth, "possible", summary, (*lead.sources, model.sources[0]), (lead.id,))
     if not (ram and billions) or billions * _WEIGHTS + _BESIDE_THE_WEIGHTS <= _room(int(ram.value), evidence):
         return None
     which = f"a model of {billions} billion parameters" if model else "most models"
@@ -47,7 +53,7 @@ def _room(ram: int, evidence: Evidence) -> float:
 
 
 def small_board(lead: Lead, evidence: Evidence) -> Lead | None:
-    if not (board := _seen(evidence, "small-board")):
+    if not (board := seen(evidence, "small-board")):
         return None
     summary = "The process that runs the model died on a small board, most often for lack of RAM."
     return Lead("memory.host", lead.depth, "possible", summary, (*lead.sources, *board.sources), (lead.id,))
@@ -55,15 +61,17 @@ def small_board(lead: Lead, evidence: Evidence) -> Lead | None:
 
 def old_cpu(lead: Lead, evidence: Evidence) -> Lead | None:
     """ollama picks its code by the CPU, and a program that has answered runs on this one."""
-    if not (cpu := _seen(evidence, "old-cpu")) or evidence.run.app == "ollama" or evidence.answered:
+    if not (cpu := seen(evidence, "old-cpu")) or evidence.run.app == "ollama" or evidence.answered:
         return None
     summary = "The program died without a reason on a CPU that has no AVX2, which most builds use."
     sources = (*lead.sources, cpu.sources[0])
     return Lead("cpu.illegal-instruction", lead.depth, "possible", summary, sources, (lead.id,))
 
 
-def _seen(evidence: Evidence, topic: str) -> Sighting | None:
+def seen(evidence: Evidence, topic: str) -> Sighting | None:
     return next((each for each in evidence.signs if each.sign.topic == topic and each.voice != "guessed"), None)
 
 
-TOPICS: dict[str, Weigher] = dict.fromkeys(("small-board", "old-cpu", "ram-size", "model-size"), lambda *_: None)
+TOPICS: dict[str, Weigher] = dict.fromkeys(
+    ("small-board", "old-cpu", "ram-size", "model-size", "go-frame", "step", "foreign-model"), lambda *_: None
+)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.rules import facts, loader, placement
 from doctor.diagnosis.rules.leads import Lead, Weigher
-from doctor.diagnosis.rules.printed import circumstances
+from doctor.diagnosis.rules.printed import circumstances, parts
 from doctor.evidence.known import Evidence
 from doctor.evidence.log.patterns import says
 from doctor.evidence.signs import Depth, Sighting
@@ -122,6 +122,12 @@ def _endless(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     return replace(lead, severity="warning")
 
 
+def _in_a_load(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
+    """For a panic in the runner's server, which also serves prompts."""
+    lines = (source.text for each in evidence.signs for source in each.sources)
+    return lead if any("do load request" in line for line in lines) else None
+
+
 def _of_a_client(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """Python's libraries say the same of a download, which these apps' clients do not make."""
     return lead if evidence.run.app in ("ollama", "lm-studio", "koboldcpp") else None
@@ -150,7 +156,8 @@ def backtrace(evidence: Evidence, *, failed: bool) -> Lead | None:
     if where and where.owner == "jit":
         return crash(lead, None, evidence)
     if where and len(where.stack) > 1 and not failed:
-        return replace(crash(lead, None, evidence), confidence="possible")
+        found = replace(crash(lead, None, evidence), confidence="possible")
+        return (parts.in_lines(found, where.stack) if found.id == "engine.bug" else None) or found
     return None
 
 
@@ -199,6 +206,7 @@ TOPICS: dict[str, Weigher] = {
     "ended": ended,
     "back-end-died": _back_end_died,
     "endless": _endless,
+    "in-a-load": _in_a_load,
     "of-a-client": _of_a_client,
     "overrun": _overrun,
     "jit-entry": jit_entry,

@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, Weigher, cite
-from doctor.diagnosis.rules.printed.circumstances import short_of_memory
+from doctor.diagnosis.rules.printed.circumstances import seen, short_of_memory
 from doctor.evidence.known import Evidence
 from doctor.evidence.signs import Depth, Sighting
 
@@ -93,8 +93,11 @@ def load_failed(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
         return named
     if short := short_of_memory(lead, evidence):
         return short
+    if foreign := seen(evidence, "foreign-model"):
+        summary = "ollama did not load a GGUF from another hub, most often because this version cannot read it."
+        return replace(lead, summary=summary, sources=(foreign.sources[0], *lead.sources), advice="model.foreign")
     if run.context and run.context.value >= _HUGE_CONTEXT:
-        summary = f"{lead.summary} Its context of {run.context.value} tokens takes much memory."
+        summary = f"The model did not load, most often because its context of {run.context.value} tokens does not fit."
         sources = (*lead.sources, *cite(run.context))
         return Lead("memory.vram", lead.depth, "possible", summary, sources, ("memory.host", "model.unsupported"))
     return old_format(lead, sighting, evidence)

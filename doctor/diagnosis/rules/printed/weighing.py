@@ -14,6 +14,7 @@ from doctor.diagnosis.rules.printed import (
     memory,
     models,
     no_gpu,
+    parts,
     platforms,
     slow,
 )
@@ -35,7 +36,7 @@ def together(weighed: Sequence[Weighed], evidence: Evidence) -> Iterator[Lead]:
     """With the leads that depend on what else failed."""
     failed = any(lead.severity == "error" and sign.topic != "hang" for sign, lead in weighed)
     # A log that stops tells of a hang only where nothing else went wrong.
-    found = [lead for sign, lead in weighed if not (failed and sign.topic == "hang")]
+    found = [parts.named(sign, lead, evidence) for sign, lead in weighed if not (failed and sign.topic == "hang")]
     found += filter(None, (crashes.backtrace(evidence, failed=failed), builds.unfit(evidence, failed=failed)))
     yield from platforms.reconsidered(found, evidence)
 
