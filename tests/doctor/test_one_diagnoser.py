@@ -75,7 +75,7 @@ def test_a_founding_case_gets_its_advice_however_it_is_pasted(name, advice, form
         "error: the frobnicator is wedged",
         "[2026-03-04 10:11:12] [ERROR] worker 3 went away",
         "Error while talking to the sidecar",
-        '{"error": {"code": 500, "message": "no slot"}}',
+        '{"error": {"code": 500, "message": "wedged"}}',
         "Please try again later (error 7)",
         "It is not clear why, but: FrobnicationError: wedged",
         "level=WARN msg=odd error=wedged",

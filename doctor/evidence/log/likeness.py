@@ -25,7 +25,18 @@ _FILLER = re.compile(
     r"an|the|to|of|in|is|are|was|be|been|for|on|at|by|with|and|or|it|this|that|as|from|your?|please"
     r"|msg|err|errors?|info|warn|warning|debug|host|runtime|exception|exit|exited|status|code|signal"
 )
-_NO_FAULT = ("step", "go-frame", "foreign-model", "stage", "remark", "no-gpu-seen", "small-board", "old-cpu", "ram-size", "model-size")
+_NO_FAULT = (
+    "step",
+    "go-frame",
+    "foreign-model",
+    "stage",
+    "remark",
+    "no-gpu-seen",
+    "small-board",
+    "old-cpu",
+    "ram-size",
+    "model-size",
+)
 _STEM = 7  # letters
 _NEAREST = 50
 _IN_PATTERN = 2

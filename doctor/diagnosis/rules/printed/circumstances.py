@@ -1,14 +1,18 @@
 """What the rest of a log says of a failure that gives no reason: memory was short, or the CPU is old."""
 
+from itertools import pairwise
+
 from doctor.diagnosis.rules.leads import Lead, Weigher
 from doctor.evidence.known import Evidence
 from doctor.evidence.signs import Sighting
+from doctor.evidence.source import Source
 
 USUAL_MODEL = 7  # billions of parameters
 _WEIGHTS = 0.6  # GB for a billion of them, in four bits
 _BESIDE_THE_WEIGHTS = 3.5  # GB for the system and the context
 _UNMEASURED_CARD = 24  # GB
 _METALS_SHARE = 0.75
+_SPLITS = ("row", "tensor", "graph")
 _TOO_LARGE_FOR_MOST = 200  # billions of parameters
 
 
@@ -30,7 +34,9 @@ def _warned(lead: Lead, evidence: Evidence) -> Lead | None:
 def _outsized(lead: Lead, evidence: Evidence, unnamed_model: int | None) -> Lead | None:
     ram, model = seen(evidence, "ram-size"), seen(evidence, "model-size")
     billions = int(model.value) if model else unnamed_model
-    if model and not ram and int(model.value) >= _TOO_LARGE_FOR_MOST and not evidence.finished:
+    # One command pulls any of ollama's models, so people try those that they cannot hold.
+    untried = evidence.run.app == "ollama" and not evidence.finished
+    if untried and model and not ram and int(model.value) >= _TOO_LARGE_FOR_MOST:
         summary = (
             f"The program failed without a reason, and few machines have the memory for {billions} billion parameters."
         )
@@ -66,6 +72,14 @@ def old_cpu(lead: Lead, evidence: Evidence) -> Lead | None:
     summary = "The program died without a reason on a CPU that has no AVX2, which most builds use."
     sources = (*lead.sources, cpu.sources[0])
     return Lead("cpu.illegal-instruction", lead.depth, "possible", summary, sources, (lead.id,))
+
+
+def split_layers(evidence: Evidence) -> Source | None:
+    """The command that splits each layer over several GPUs."""
+    for command in evidence.run.commands:
+        if any(flag in ("-sm", "--split-mode") and mode in _SPLITS for flag, mode in pairwise(command.value)):
+            return command.source
+    return None
 
 
 def seen(evidence: Evidence, topic: str) -> Sighting | None:

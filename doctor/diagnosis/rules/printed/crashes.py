@@ -1,6 +1,5 @@
 """Whose fault a crash is: the engine's, the driver's, or that of another driver's JIT library."""
 
-from itertools import pairwise
 from typing import Literal
 
 from msgspec.structs import replace
@@ -15,7 +14,6 @@ from doctor.evidence.snapshot import Library
 from engine.driver.records import Fault
 from feed.base.findings import FindingId
 
-_SPLITS = ("row", "tensor", "graph")
 _BAD_ADDRESS = r"seg(?:v|fault|mentation)|access violation|0xc0000005|abort"
 
 
@@ -157,7 +155,7 @@ def backtrace(evidence: Evidence, *, failed: bool) -> Lead | None:
         return crash(lead, None, evidence)
     if where and len(where.stack) > 1 and not failed:
         found = replace(crash(lead, None, evidence), confidence="possible")
-        return (parts.in_lines(found, where.stack) if found.id == "engine.bug" else None) or found
+        return (parts.in_lines(found, where.stack, evidence) if found.id == "engine.bug" else None) or found
     return None
 
 
@@ -170,10 +168,9 @@ def _garbage(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
     if "GGML_CUDA_P2P" in evidence.machine.env:
         summary = "The output is garbage with peer-to-peer copies forced on, which some boards corrupt silently."
         return Lead("gpu.p2p", Depth.ERROR, "likely", summary, (*lead.sources, *evidence.shown("GGML_CUDA_P2P")))
-    for command in evidence.run.commands:
-        if any(flag in ("-sm", "--split-mode") and mode in _SPLITS for flag, mode in pairwise(command.value)):
-            summary = "The output is garbage with each layer split over several GPUs, a mode that often has bugs."
-            return replace(lead, summary=summary, sources=(*lead.sources, command.source), advice="bug.split")
+    if split := circumstances.split_layers(evidence):
+        summary = "The output is garbage with each layer split over several GPUs, a mode that often has bugs."
+        return replace(lead, summary=summary, sources=(*lead.sources, split), advice="bug.split")
     if (evidence.gpu_count or 0) > 1:
         summary = "The output is garbage on several GPUs: copies between them are corrupted, or the engine has a bug."
         rivals: tuple[FindingId, ...] = ("engine.bug", "model.corrupt")

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.rules import placement
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.diagnosis.rules.printed.circumstances import seen
+from doctor.diagnosis.rules.printed.circumstances import seen, split_layers
 from doctor.evidence.known import Evidence
 from doctor.evidence.log.patterns import compiled, says
 from doctor.evidence.log.tables import any_of, tables
@@ -16,6 +16,7 @@ from feed.base.findings import FindingId
 
 _BARE = ("bug.check", "bug.crash", "engine.died", "engine.died-answering")
 """The advice of the leads that name no part."""
+_ON_A_GPU = ("bug.in-backend", "bug.backend", "bug.flash", "bug.kernel")
 _TOP_FRAMES = 12
 _NEAR = 6  # lines
 _IN_A_LOAD = r"process (?:has terminated|no longer running)|do load request"
@@ -24,22 +25,31 @@ _BACK_ENDS = {"cuda": "CUDA", "hip": "ROCm", "vk": "Vulkan", "sycl": "SYCL", "op
 
 def named(sign: Sign, lead: Lead, evidence: Evidence) -> Lead:
     """By the names in its lines and frames, or else by what the program was doing."""
-    if lead.id != "engine.bug" or lead.advice not in _BARE:
+    if lead.id != "engine.bug":
         return lead
+    found = _part_of(sign, lead, evidence) if lead.advice in _BARE else lead
+    if found.advice in (*_BARE, *_ON_A_GPU) and (split := split_layers(evidence)):
+        summary = f"{found.summary} Each layer was split over several GPUs, a mode that often has bugs."
+        return _narrowed(found, found.id, summary, "bug.split-first", split)
+    return found
+
+
+def _part_of(sign: Sign, lead: Lead, evidence: Evidence) -> Lead:
     if evidence.run.app in ("pytorch", "vllm"):
         return _by_step(lead, evidence) or lead
-    if found := in_lines(lead, (*lead.sources, *_frames(evidence))):
+    if found := in_lines(lead, (*lead.sources, *_frames(evidence)), evidence):
         return found
     narrowed = _by_step(lead, evidence) or _foreign_model(lead, evidence)
     return narrowed or (_on_a_gpu(lead, evidence) if sign.vague and not evidence.crash else lead)
 
 
-def in_lines(lead: Lead, lines: Sequence[Source]) -> Lead | None:
+def in_lines(lead: Lead, lines: Sequence[Source], evidence: Evidence) -> Lead | None:
+    """The first part of the table that any of the lines names."""
     for part in tables().part:
         pattern = any_of(part.messages)
         if line := next((line for line in lines if says(pattern, line.text)), None):
             name = next(filter(None, compiled(pattern).search(line.text.encode(errors="replace")).groups()), b"")
-            summary = part.summary.replace("{}", _back_end(name.decode()))
+            summary = part.summary.replace("{}", _back_end(name.decode(), evidence))
             return _narrowed(lead, part.id, summary, part.advice, line)
     return None
 
@@ -75,12 +85,16 @@ def _on_a_gpu(lead: Lead, evidence: Evidence) -> Lead:
     shown = evidence.run.backends_loaded or evidence.run.backends_named
     if not shown or len(shown.value) != 1 or placement.cpu_share(evidence.run) == 1:
         return lead
+    name = _back_end(min(shown.value), evidence)
     summary = (
-        f"The engine died with its {_back_end(min(shown.value))} back end in use, most often because that fails "
+        f"The engine died with its {name} back end in use, most often because that fails "
         "on this model, GPU or driver in this version."
     )
     return replace(lead, summary=summary, sources=(*lead.sources, *cite(shown)))
 
 
-def _back_end(name: str) -> str:
+def _back_end(name: str, evidence: Evidence) -> str:
+    if name.lower() == "cuda" and evidence.vendor == "amd":
+        # ROCm's is built from the same files.
+        return "ROCm"
     return _BACK_ENDS.get(name.lower(), name.capitalize())
