@@ -24,6 +24,8 @@ from feed.hardware.target import Target
 _BYTES_A_THREAD = 64 << 20
 _LEAST_BYTES, _MOST_BYTES = 256 << 20, 2 << 30
 """The least is more than the caches that a few cores can reach."""
+_CACHES_READ = 8
+"""Where RAM is free, this many times the largest cache is read. On a server that alone can hold hundreds of MB."""
 _PASSES = 3
 # An engine also unpacks and multiplies what it reads. It gets this share of what all cores read together, or, where
 # the cores are too few to fill the bus, this share of what each reads alone.
@@ -90,8 +92,7 @@ def _reading(cores: int, target: Target) -> Reading | None:
         known = READING.read(path)
     if known and known.machine == machine and 0 < known.until - time.time() <= _KEPT_SECONDS and known.one_core > 0:
         return known
-    size = min(max(cores * _BYTES_A_THREAD, _LEAST_BYTES), _MOST_BYTES)
-    if target.ram_free is not None and target.ram_free < 4 * size:
+    if not (size := bytes_to_read(cores, target.ram_free)):
         return None
     try:
         one_core, all_cores, busy = _measure(cores, size)
@@ -104,6 +105,16 @@ def _reading(cores: int, target: Target) -> Reading | None:
         if known or (home().is_dir() and not os.path.lexists(path)):
             READING.write(path, reading)
     return reading
+
+
+def bytes_to_read(cores: int, ram_free: int | None, root: str = "") -> int | None:
+    """Enough that they come from RAM and not from a cache, in at most a quarter of what is free."""
+    least = min(max(cores * _BYTES_A_THREAD, _LEAST_BYTES), _MOST_BYTES)
+    if ram_free is None:
+        return least
+    cache_kib = number(text(f"{root}/sys/devices/system/cpu/cpu0/cache/index3/size").removesuffix("K")) or 0
+    size = min(max(least, (cache_kib << 10) * _CACHES_READ), 2 * _MOST_BYTES, ram_free // 4)
+    return size if size >= least else None
 
 
 def _measure(cores: int, size: int) -> tuple[int, int, bool]:

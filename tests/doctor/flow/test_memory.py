@@ -71,6 +71,18 @@ def test_the_cores_are_bounded_by_every_cgroup_above(tmp_path, group, files, mos
     assert processor.usable_cores(str(tmp_path)) == min(most, len(os.sched_getaffinity(0)))
 
 
+@pytest.mark.parametrize(
+    ("cache", "free_gib", "read_mib"),
+    [("32768K", 100, 1024), ("266240K", 100, 2080), ("266240K", 8, 2048), ("999999K", 100, 4096), ("", 8, 1024)],
+)
+def test_the_bandwidth_is_measured_on_far_more_than_a_cache_holds(tmp_path, cache, free_gib, read_mib):
+    folder = tmp_path / "sys/devices/system/cpu/cpu0/cache/index3"
+    folder.mkdir(parents=True)
+    (folder / "size").write_text(cache)
+    assert processor.bytes_to_read(16, free_gib << 30, str(tmp_path)) == read_mib << 20
+    assert processor.bytes_to_read(16, 3 << 30, str(tmp_path)) is None
+
+
 def test_the_bandwidth_is_measured_once_and_again_when_it_is_old(doctor_home):
     doctor_home.mkdir(parents=True, exist_ok=True)
     path, target = doctor_home / "bandwidth.json", Target(platform="linux-x86_64")
