@@ -148,7 +148,8 @@ def loaded(
 
 def launch_of(model: Model, launch: Launch) -> Launch:
     """With what the engine must know of the model besides its path."""
-    return replace(launch, embeds=model.shape.embeds, manifest=Path(model.manifest) if model.manifest else None)
+    shape, manifest = model.shape, Path(model.manifest) if model.manifest else None
+    return replace(launch, embeds=shape.embeds, latent=bool(shape.latent_per_token), manifest=manifest)
 
 
 def _job(
@@ -180,7 +181,7 @@ def _ask(
     memory: MemoryPlan,
 ) -> Sizing | None:
     launch = runtime.launch(usage, path, "sizing", memory, Endpoint(LOOPBACK, spare_port()), scratch, flags)
-    told = sizing.ask_engine(runtime, replace(launch, embeds=model.shape.embeds), scratch / "sizing.log", tick)
+    told = sizing.ask_engine(runtime, launch_of(model, launch), scratch / "sizing.log", tick)
     if told and told.unknown_architecture == model.shape.architecture:
         reason = f"it does not know the model architecture {model.shape.architecture}"
         raise Failure(

@@ -42,6 +42,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     """The user's own, which come last and so win."""
     embeds: bool = False
     """The model gives embeddings instead of chat."""
+    latent: bool = False
+    """The model's attention is MLA."""
     beside: tuple["Launch", ...] = ()
     """The other models at the same endpoint, behind the engine's own router or scheduler."""
 

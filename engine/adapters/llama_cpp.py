@@ -19,7 +19,7 @@ from feed.catalog.engines import LLAMA_CPP
 HUGE_PAGES = "glibc.malloc.hugetlb=1"
 """A new conversation waits while the last is copied into fresh RAM. In pages of 4 kB, that is mostly page faults."""
 _NO_GATHERING = {"LLAMA_KV_ROWS_DISABLE": "1"}
-"""Slots that share a cache each gather their own cells, with a slower kernel. That pays only in a long cache."""
+"""Slots that share a cache each gather their own cells, with a slower kernel. In a long cache that can pay."""
 _SHORT_CACHE = 16384
 
 _OFFLOADED = re.compile(r"offloaded (\d+)/\d+ layers to GPU")
@@ -60,14 +60,16 @@ class LlamaCpp(Adapter):
         launches = launch.each()
         alone = [self._command_alone(each) for each in launches]
         command = llama_router.command(launches, alone) if launch.beside else alone[0]
-        if all(map(self._shares_a_short_cache, launches)):
+        if all(map(self._loses_by_gathering, launches)):
             return replace(command, env=_NO_GATHERING | command.env)
         return command
 
-    def _shares_a_short_cache(self, launch: Launch) -> bool:
+    def _loses_by_gathering(self, launch: Launch) -> bool:
         """Whoever chooses the slots expects a busy server, and gets the engine's own way."""
-        short = launch.settings.shared_context and 0 < (launch.settings.context or 0) <= _SHORT_CACHE
-        return bool(short) and launch.backend == "cuda" and self.parse(launch.flags).slots is None
+        if launch.backend != "cuda" or not launch.settings.shared_context or self.parse(launch.flags).slots:
+            return False
+        # With MLA, one slot answers up to 1.7 times as fast as four that gather.
+        return launch.latent or 0 < (launch.settings.context or 0) <= _SHORT_CACHE
 
     def _command_alone(self, launch: Launch) -> Command:
         usage, known, endpoint = launch.usage, flags_in(launch.usage), launch.endpoint

@@ -7,16 +7,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from doctor.flow.memory import launch_of
 from engine.adapters.base import Demand, Launch, Sizing
 from engine.adapters.ds4 import Ds4
 from engine.adapters.endpoint import Endpoint
 from engine.adapters.llama_cpp import LlamaCpp
 from engine.adapters.registry import ADAPTERS
+from engine.models.gguf.local import local_model
 from engine.models.memory.plan import plan
 from engine.models.memory.settings import Settings
 from engine.proving.precompile import worker_count
 from feed.hardware.device import Device
 from feed.hardware.target import Target
+from tests.engine.models import sparse
 from tests.support.models import FAMILIES
 
 GIB = 1 << 30
@@ -71,6 +74,8 @@ def test_slots_gather_their_own_cells_only_in_a_long_cache_or_where_the_user_cho
 
     assert not gathers(sharing(16384)) and not gathers(sharing(4096, beside=(sharing(8192, model_name="other"),)))
     assert gathers(sharing(32768)) and gathers(sharing(4096, beside=(sharing(32768, model_name="other"),)))
+    latent, usual = (local_model(write(tmp_path / write.__name__)) for write in (sparse.latent_30b, sparse.small))
+    assert not gathers(launch_of(latent, sharing(65536))) and gathers(launch_of(usual, sharing(65536)))
     assert gathers(sharing(4096, flags=("-np", "4"))) and gathers(sharing(0)) and gathers(sharing(4096, backend="cpu"))
 
 
