@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.rules import placement
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.diagnosis.rules.printed import garbage
 from doctor.evidence.known import Evidence, Fact
 from doctor.evidence.signs import Confidence, Depth
 from feed.base.findings import FindingId
@@ -31,7 +30,6 @@ _OTHER_CUDA = r"cublas|(?:resource allocation|internal operation) failed|no kern
 
 def reconsidered(leads: Sequence[Lead], evidence: Evidence) -> Sequence[Lead]:
     """The leads, with the first suspect in place of the failure that it explains."""
-    leads = garbage.traced(leads, evidence)
     rules = [_not_for_jetpack] if evidence.machine.host.jetson else []
     if evidence.shown("no-slice", "slice"):
         rules.append(_in_mig)

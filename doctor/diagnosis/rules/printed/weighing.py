@@ -11,6 +11,7 @@ from doctor.diagnosis.rules.printed import (
     calls,
     circumstances,
     crashes,
+    garbage,
     memory,
     models,
     no_gpu,
@@ -38,7 +39,7 @@ def together(weighed: Sequence[Weighed], evidence: Evidence) -> Iterator[Lead]:
     # A log that stops tells of a hang only where nothing else went wrong.
     found = [parts.named(sign, lead, evidence) for sign, lead in weighed if not (failed and sign.topic == "hang")]
     found += filter(None, (crashes.backtrace(evidence, failed=failed), builds.unfit(evidence, failed=failed)))
-    yield from platforms.reconsidered(found, evidence)
+    yield from platforms.reconsidered(garbage.traced(found, evidence), evidence)
 
 
 def _weigh(sighting: Sighting, evidence: Evidence) -> Lead | None:
