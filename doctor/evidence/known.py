@@ -202,7 +202,7 @@ class Evidence(Struct, frozen=True, kw_only=True):
     sources: dict[str, Source] = {}
     """For a machine that was not probed, what shows each fact: by `driver`, `cuda`, `smi`, `no-smi`, `foreign-smi`,
     `wsl`, `container`, `jetson`, `vm`, `intel-mac`, `rocm`, `rocm-listed`, `rocm-serves`, `sycl`, `suspend`,
-    `bitsandbytes`, a variable's name or a library's path."""
+    `in-use`, `bitsandbytes`, a variable's name or a library's path."""
 
     @property
     def system(self) -> str:

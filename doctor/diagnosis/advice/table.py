@@ -12,14 +12,15 @@ commands.
 
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct
 
-from doctor.diagnosis.advice.wheels import torch_build
+from doctor.diagnosis.advice.wheels import driver_for_engines, driver_for_torch, torch_build
 from doctor.diagnosis.rules.advice import reinstall_driver
 from doctor.diagnosis.rules.placement import is_stale
 from doctor.evidence.known import Evidence
@@ -72,15 +73,28 @@ def word(text: str, evidence: Evidence, values: Mapping[str, str], *, tested: bo
     """Fill the blanks of `text`. A value may come from a log, so blanks in it stay as they are."""
     holding = circumstances(evidence)
     known = {"torch-build": torch_build(evidence), "nvidia-driver": reinstall_driver(evidence.machine), **values}
+    if driver_for_torch(evidence):
+        known["torch-for-driver"] = "an old release, built for the CUDA version that `nvidia-smi` shows"
+    filled: list[str] = []
 
     def fill(blank: re.Match[str]) -> str:
         name = blank[1].lower()
+        filled.append(name)
         if (words := known.get(name)) is None:
             entry = _variant(table().entries[name], holding)
             words = BLANK.sub(fill, _UNTESTED.sub("" if tested else r"\1", entry))
         return words[:1].upper() + words[1:] if blank[1][0].isupper() else words
 
-    return " ".join(BLANK.sub(fill, text).split())
+    words = BLANK.sub(fill, text)
+    return " ".join(f"{_driver_first(filled, evidence)} {words}".split())
+
+
+def _driver_first(filled: Sequence[str], evidence: Evidence) -> str:
+    """For advice that names a build which this driver cannot run, before it says to update the driver."""
+    needs = {"torch-build": driver_for_torch, "build-kind": driver_for_engines}
+    before = takewhile(lambda name: name not in ("driver", "wanted"), filled)
+    wanted = next(filter(None, (needs[name](evidence) for name in before if name in needs)), None)
+    return f"First install {wanted}: this one is too old for current builds." if wanted else ""
 
 
 def _variant(variants: Variants, holding: set[str]) -> str:

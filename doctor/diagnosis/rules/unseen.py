@@ -5,7 +5,11 @@ from msgspec.structs import replace
 from doctor.diagnosis.rules import facts, ollama
 from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.evidence.known import Evidence
+from doctor.evidence.signs import Depth
 from feed.hardware import lookup
+
+_WITH_THEIR_OWN_RUNTIME = ("ollama", "koboldcpp", "lm-studio")
+_ANY_MINOR_SINCE = (11, 0)  # from here on, a driver runs what any toolkit of its major version has built
 
 
 def with_reason(lead: Lead, evidence: Evidence) -> Lead:
@@ -14,6 +18,8 @@ def with_reason(lead: Lead, evidence: Evidence) -> Lead:
     def because(why: str) -> Lead:
         return replace(lead, summary=f"{lead.summary} {why}".strip())
 
+    if newer := newer_toolkit(evidence):
+        return replace(because(newer.summary), id=newer.id, sources=(*lead.sources, *newer.sources))
     if run.app == "pytorch" and not (run.cuda or run.backends_built or "+" in (run.torch.value if run.torch else "")):
         return because("Most often, PyTorch's build for the CPU was installed.")
     if evidence.probed:
@@ -34,6 +40,24 @@ def with_reason(lead: Lead, evidence: Evidence) -> Lead:
         lead = because(f"The driver supports only CUDA {lookup.dotted(have)}, which is too old for current builds.")
         return replace(lead, sources=(*lead.sources, *evidence.shown("cuda")), advice="cpu.old-driver")
     return because(_usual(evidence))
+
+
+def newer_toolkit(evidence: Evidence) -> Lead | None:
+    """The log shows a toolkit that its driver cannot serve, and no GPU in use."""
+    run, have, toolkit = evidence.run, facts.cuda_version(evidence.machine), evidence.toolkit
+    if evidence.probed or not (have and toolkit) or run.app in _WITH_THEIR_OWN_RUNTIME:
+        return None
+    works = run.has_backend or (run.gpu_bytes and run.gpu_bytes.value) or evidence.shown("in-use")
+    # The runtime that the program names counts, and not what else is installed.
+    if works or run.backends_built or (run.cuda and run.cuda.value[0] <= have[0] >= _ANY_MINOR_SINCE[0]):
+        return None
+    if toolkit.value <= have or (have >= _ANY_MINOR_SINCE and toolkit.value[0] == have[0]):
+        return None
+    summary = (
+        f"The toolkit is CUDA {lookup.dotted(toolkit.value)}, and the driver supports only {lookup.dotted(have)}, "
+        "so what is built with it cannot use the GPU."
+    )
+    return Lead("driver.too-old", Depth.SLOW, "likely", summary, (toolkit.source, *evidence.shown("cuda")))
 
 
 def _usual(evidence: Evidence) -> str:

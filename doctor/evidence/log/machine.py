@@ -64,7 +64,10 @@ _DRIVER_CUDA = (
 _SMI = r"NVIDIA-SMI (\d+\.[\d.]+)"
 _TOOLKIT = (
     r"compilation tools, release (\d\d?\.\d)|compiler identification is NVIDIA (\d\d?\.\d)|cuda[-/\\]v?(\d\d\.\d)"
+    r"|(?:cuda-?toolkit|pytorch-cuda)==?(\d\d?\.\d)"
 )
+# PyTorch's own answer, or a gigabyte in use in nvidia-smi's table.
+_IN_USE = r"(?:CUDA available|is_available\(\))\W+True|\b\d\d\d\d\d?\d?MiB / \d+MiB"
 _LIBRARY = r"((?:/[\w./+-]*)?\blib(?:cuda|nvidia-ml|nvidia-ptxjitcompiler|nvidia-nvvm)\.so(?:\.\d+)*)(\*?)"
 _WSL = (
     r"microsoft-standard|(?:^|[\s(\[,\x22])WSL\x20?2?(?:[\s).,:\]]|$)|/mnt/[c-e]/|/dev/dxg|/usr/lib/wsl/[\w./]*\*?"
@@ -116,7 +119,7 @@ _ROCM_SERVES = r"amdgpu is supported"
 _PATTERNS = (
     *(_CAPABILITY, _PRODUCT, _COUNT, _INDEX, DRIVER, _DRIVER_CUDA, _SMI, _TOOLKIT, _WSL, _CONTAINER, _VARIABLE),
     *(_RADEON, _CLAIMED, _ARM, _NO_DRIVER, _KUBERNETES, _JETSON, _SUSPEND, _NIXOS, _NO_SLICE, _SLICE),
-    *(_VM, _OLD_BITSANDBYTES, _INTEL_MAC, _ROCM_LISTED, _ROCM_SERVES, *speeds.PATTERNS),
+    *(_VM, _OLD_BITSANDBYTES, _INTEL_MAC, _ROCM_LISTED, _ROCM_SERVES, _IN_USE, *speeds.PATTERNS),
     *(*_MAKERS.values(), *_BACKENDS.values(), *_SYSTEMS.values()),
 )
 QUOTAS = dict.fromkeys(_PATTERNS, QUOTA) | {_LIBRARY: 500}
@@ -159,6 +162,7 @@ def machine_in(log: Log) -> Evidence:
         "smi": smi,
         "no-smi": None if driver or smi else log.first(_NO_DRIVER),
         "foreign-smi": two_numbers if two_numbers and driver and _branches_differ(two_numbers, driver) else None,
+        "in-use": log.first(_IN_USE),
         "wsl": wsl,
         "container": container,
         "jetson": jetson,

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import placement, usual
+from doctor.diagnosis.rules import placement, unseen, usual
 from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.evidence.known import Evidence, Fact, Run, Stage
 from doctor.evidence.signs import Depth
@@ -24,6 +24,8 @@ def usual_cause(evidence: Evidence) -> Lead | None:
     run = evidence.run
     if run.app == "vllm" and run.stopped_at and not evidence.finished:
         return _stalled(run.stopped_at, evidence)
+    if not evidence.finished and (newer := unseen.newer_toolkit(evidence)):
+        return newer
     if run.timed:
         return _only_timed(evidence, run.timed.source) if run.timed.source.line <= _EXCERPT else None
     if run.app not in _FALL_BACK_SILENTLY and not run.loading:
