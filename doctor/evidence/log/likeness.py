@@ -36,6 +36,7 @@ _NO_FAULT = (
     "old-cpu",
     "ram-size",
     "model-size",
+    "web-page",
 )
 _STEM = 7  # letters
 _NEAREST = 50

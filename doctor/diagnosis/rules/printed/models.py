@@ -143,7 +143,17 @@ def remote(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     return lead
 
 
+def _web_page(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
+    """A load that has read a model's header had another file."""
+    if evidence.run.loading or evidence.run.architecture or evidence.finished:
+        return None
+    others = (each.sign for each in evidence.signs if each.sign is not sighting.sign)
+    refused = any(sign.id in ("model.corrupt", "model.unsupported") for sign in others)
+    return lead if refused else replace(lead, severity="warning")
+
+
 TOPICS: dict[str, Weigher] = {
+    "web-page": _web_page,
     "magic": magic,
     "old-format": old_format,
     "architecture": architecture,
