@@ -87,7 +87,19 @@ def _on_purpose(evidence: Evidence) -> Lead | None:
         return None
     summary = "The model runs on the CPU, as its settings ask: they put no layer on the GPU."
     lead = Lead("engine.cpu-fallback", Depth.SLOW, "certain", summary, cite(asked), advice="cpu.on-purpose")
-    return replace(lead, blame="settings", severity="info")
+    lead = replace(lead, blame="settings", severity="info")
+    if evidence.probed or not (unable := _shows_no_gpu(evidence.run)):
+        return lead
+    summary = "The model runs on the CPU: the engine has no GPU that it can use, and its settings ask for none either."
+    advice = "cpu.on-purpose-unseen" if evidence.run.has_backend or evidence.run.app == "ollama" else "cpu.on-purpose-unable"
+    return replace(lead, confidence="likely", summary=summary, sources=(*lead.sources, *unable), advice=advice)
+
+
+def _shows_no_gpu(run: Run) -> tuple[Source, ...]:
+    """The other apps load no back end for a GPU once they are told to use none."""
+    unloaded = run.backends_loaded if run.lacks_backend and run.app in ("llama.cpp", "llama-cpp-python") else None
+    unseen = run.gpus_seen if run.gpus_seen and not run.gpus_seen.value else None
+    return cite(unseen, run.backends_built if _built_without_gpu(run) else None, unloaded)
 
 
 def cpu_asked_for(evidence: Evidence) -> Lead | None:
