@@ -9,7 +9,7 @@ from doctor.diagnosis import guesses, restarts
 from doctor.diagnosis.diagnoser import Explanation, conclude
 from doctor.diagnosis.known_bugs.command import known_advisories
 from doctor.diagnosis.known_bugs.evidence import known_bugs, symptom_sign
-from doctor.diagnosis.rules import placement
+from doctor.diagnosis.rules import oversize, placement
 from doctor.diagnosis.rules.printed import undecided, weighing
 from doctor.evidence.known import Evidence
 from doctor.evidence.log.harmless import Harmless
@@ -70,7 +70,8 @@ def _diagnose(evidence: Evidence, advisories: Sequence[Advisory], hidden_by_us: 
     placed = filter(None, (rule(evidence) for rule in placement.RULES))
     leads += [*known_bugs(evidence, advisories, leads), *placed]
     meant = ("device.hidden", "engine.cpu-fallback") if hidden_by_us else ()
-    return conclude(evidence, (lead for lead in leads or guesses.suspicion(evidence) if lead.id not in meant))
+    kept = (lead for lead in leads or guesses.suspicion(evidence) if lead.id not in meant)
+    return conclude(evidence, (oversize.heeded(lead, evidence) for lead in kept))
 
 
 def _with_others(findings: tuple[Explanation, ...], others: Sequence[Explanation]) -> tuple[Explanation, ...]:

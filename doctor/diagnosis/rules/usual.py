@@ -3,11 +3,11 @@
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
+from doctor.diagnosis.rules.oversize import BYTES_AT_4_BITS
 from doctor.evidence.known import App, Evidence, Run
 from doctor.evidence.source import Source
 from feed.base.text import size
 
-_BYTES_AT_4_BITS = 0.55  # for each parameter
 _MOST_LAYERS = 80  # few models have more
 _BACKENDS = {"vulkan": "Vulkan", "sycl": "SYCL", "opencl": "OpenCL", "hip": "ROCm", "metal": "Metal", "cuda": "CUDA"}
 _USUAL_BACKENDS = {"nvidia": "CUDA", "amd": "ROCm or Vulkan", "apple": "Metal", "intel": "SYCL or Vulkan"}
@@ -104,7 +104,7 @@ def _too_large(run: Run) -> str:
     room = run.vram or run.vram_named
     if not (room and run.parameters) or run.option("several-gpus"):
         return ""
-    need = int(run.parameters.value * _BYTES_AT_4_BITS)
+    need = int(run.parameters.value * BYTES_AT_4_BITS)
     return f"At 4 bits the model takes about {size(need)}, more than the GPU has." if need > room.value else ""
 
 
