@@ -37,6 +37,7 @@ _NO_FAULT = (
     "ram-size",
     "model-size",
     "web-page",
+    "long-prompt",
 )
 _STEM = 7  # letters
 _NEAREST = 50

@@ -87,5 +87,5 @@ def seen(evidence: Evidence, topic: str) -> Sighting | None:
 
 
 TOPICS: dict[str, Weigher] = dict.fromkeys(
-    ("small-board", "old-cpu", "ram-size", "model-size", "go-frame", "step", "foreign-model"), lambda *_: None
+    ("small-board", "old-cpu", "ram-size", "model-size", "go-frame", "step", "foreign-model", "long-prompt", "musl", "large-pages"), lambda *_: None
 )

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.rules import placement, unseen, usual
 from doctor.diagnosis.rules.leads import Lead, cite
+from doctor.diagnosis.rules.printed.circumstances import seen
 from doctor.evidence.known import Evidence, Fact, Run, Stage
 from doctor.evidence.signs import Depth
 from doctor.evidence.source import Source
@@ -81,8 +82,14 @@ def _only_timed(evidence: Evidence, timed: Source) -> Lead | None:
         summary += " eager mode keeps it from using CUDA graphs." if eager else " a setting turns the fast paths off."
         lead = replace(lead, sources=(timed, *cite(eager)))
         return replace(lead, id="engine.slow-build", summary=summary, advice="slow.pace")
+    prompt, on_a_mac = seen(evidence, "long-prompt"), evidence.system == "macos"
+    if prompt and on_a_mac:
+        summary += f" the context is full, so that each turn reads the whole prompt again: here {prompt.value} tokens."
+        sources = (timed, prompt.sources[0])
+        return replace(lead, id="input.usage", summary=summary, sources=sources, advice="slow.full-context")
     summary += " part of the work falls to the CPU."
-    lead = replace(lead, id="engine.partial-offload", summary=summary, advice="slow.timed")
+    advice = "slow.timed-or-full" if prompt or on_a_mac else "slow.timed"
+    lead = replace(lead, id="engine.partial-offload", summary=summary, advice=advice)
     return usual.slow_backend(lead, evidence) or usual.on_cpu(lead, evidence)
 
 
