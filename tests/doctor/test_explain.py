@@ -355,3 +355,11 @@ def test_a_pipe_past_the_limit_is_refused():
     with pytest.raises(BadInput, match=r"over 1\.0 GB"):
         for _ in reader.decode(iter(lambda: piece, None), "the pipe"):
             pass
+
+@pytest.mark.parametrize(
+    ("rest", "listed"),
+    [("out of memory\nKilled", True), ("invalid argument\nKilled", False), ("invalid argument\neval time = 1", True)],
+)
+def test_pinned_memory_is_not_called_harmless_where_another_fault_of_it_ends_the_log(rest, listed):
+    text = f"ggml_cuda_host_malloc: failed to allocate 6558.12 MiB of pinned memory: {rest}\n"
+    assert bool(explain([text], ADVISORIES).harmless) is listed

@@ -82,6 +82,14 @@ _VANISHED = Sign(
     advice="engine.vanished",
     rivals=("engine.bug", "memory.vram", "cpu.illegal-instruction"),
 )
+_UNPINNED = Sign(
+    id="driver.error",
+    depth="cause",
+    confidence="likely",
+    summary="The driver refused to pin memory, and not for lack of it, just before the program died.",
+    advice="driver.pinning",
+    rivals=("memory.host",),
+)
 
 
 def complaints(log: Log) -> Iterator[Sighting]:
@@ -98,6 +106,7 @@ def complaints(log: Log) -> Iterator[Sighting]:
         _VANISHED: _silent_end(log),
         _STILL_LOADING: _stops_at(log, "awaiting-load"),
         _KEPT_WAITING: _kept_waiting(log),
+        _UNPINNED: _died_unpinned(log),
         _NO_START: _silent_start(log),
     }
     return (Sighting(sign, tuple(hit.source for hit in hits), hits[0].value) for sign, hits in found.items() if hits)
@@ -157,6 +166,12 @@ def _hang(log: Log) -> list[Hit]:
     if stuck or (stopped and finished < collective[-1].line):
         return [collective[-1], *stuck[:1], last]
     return []
+
+
+def _died_unpinned(log: Log) -> list[Hit]:
+    refused = [hit for hit in log[cues()["unpinned"]][-1:] if harmless.is_last_word(hit, log)]
+    died = [hit for hit in log.ending if says(cues()["died"], hit.text)]
+    return [*refused, died[0]] if refused and died else []
 
 
 def _kept_waiting(log: Log) -> list[Hit]:

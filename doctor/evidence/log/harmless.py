@@ -54,6 +54,8 @@ ALIVE = rf"{_LISTENING}|{_REPLIED}|Listening on \S+ \(version|for open-end gener
 TIMED = r"eval time =|tokens per second|\dT/s|\bt/s\b|eval rate:|prompt throughput: \d{1,3}\.\d tokens"
 FINISHED = rf"{SERVING}|Final estimate|Processed prompts: 100%|Model successfully exported"
 _PROGRESS = (SERVING, ANSWERED, ALIVE, TIMED, FINISHED)
+_NOT_FOR_LACK = r"of pinned memory:\x20(?:[^o]|o[^u])"
+_LAST_WORDS = 6  # lines
 _SHUTDOWN = 40  # lines
 _LISTED_AFTER = 4  # lines
 _SAME_START = 150  # lines; success within so many belongs to the same run
@@ -112,7 +114,14 @@ def _is_cut_off(hit: Hit, log: Log) -> bool:
     return bool(log.ending) and log.ending[-1].line - hit.line < _LISTED_AFTER
 
 
+def is_last_word(hit: Hit, log: Log) -> bool:
+    """The log ends soon after it, and the program does not get any further."""
+    end = log.ending[-1].line if log.ending else None
+    return end is not None and end - hit.line <= _LAST_WORDS and not log.between(FINISHED, hit.line, end)
+
+
 def harmless_lines(log: Log) -> tuple[Harmless, ...]:
     """The first line of each kind that is harmless wherever it stands."""
-    firsts = ((log[pattern][0], why) for pattern, why in _always().items() if log[pattern])
+    firsts = [(log[pattern][0], why) for pattern, why in _always().items() if log[pattern]]
+    firsts = [(hit, why) for hit, why in firsts if not (says(_NOT_FOR_LACK, hit.text) and is_last_word(hit, log))]
     return tuple(Harmless(hit.line, " ".join(hit.text.split()), why) for hit, why in firsts)
