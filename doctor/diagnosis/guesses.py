@@ -4,6 +4,7 @@ Its wording, the stage that failed, the usual cause of such a failure and the kn
 vote. The weights are those that named most causes in the kept logs, with each log's own signs left out.
 """
 
+import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from doctor.diagnosis.rules.leads import Lead
 from doctor.diagnosis.rules.printed.weighing import Weighed
 from doctor.evidence.known import Evidence
 from doctor.evidence.log.unknown import likenesses
-from doctor.evidence.signs import Depth, Likeness
+from doctor.evidence.signs import Depth, Likeness, Sign
 from feed.base.findings import FindingId
 
 _HINTS = {"wording": 0.75, "stage": 2.0}
@@ -33,6 +34,7 @@ _ALONE, _ALONE_IF_WARNED, _ALONE_AT_END = 0.4, 0.5, 0.2
 """The score that a line needs where none reports a failure."""
 _ONLY_AT_A_START = ("loader", "package", "cpu")
 _NOT_ON_A_MAC = ("driver", "device", "container", "jit", "gpu", "rocm")
+_APP = re.compile(r"ollama|koboldcpp|LM Studio|vLLM|LocalAI|GPT4All|llamafile")
 
 
 def refined(weighed: Sequence[Weighed], evidence: Evidence) -> list[Weighed]:
@@ -44,7 +46,8 @@ def refined(weighed: Sequence[Weighed], evidence: Evidence) -> list[Weighed]:
         for sign, lead in known
         if sign.vague and (lead.id, lead.confidence, lead.severity) == (sign.id, "possible", "error")
     ]
-    winner = _elect(list(_hints(weighed, vague)), _fitting(evidence)) if vague else None
+    own = [(sign, lead) for sign, lead in weighed if not _of_another_app(sign, evidence)]
+    winner = _elect(list(_hints(own, vague)), _fitting(evidence)) if vague else None
     if winner is None:
         return known
     sign, guess = winner
@@ -125,4 +128,14 @@ def _fitting(evidence: Evidence) -> list[Likeness]:
     if evidence.vendor not in (None, "amd"):
         absent.add("rocm")
     alike = (each for suspect in evidence.suspects for each in likenesses(suspect))
-    return [each for each in alike if each.sign.id.partition(".")[0] not in absent]
+    possible = (each for each in alike if each.sign.id.partition(".")[0] not in absent)
+    return [each for each in possible if not _of_another_app(each.sign, evidence)]
+
+
+def _of_another_app(sign: Sign, evidence: Evidence) -> bool:
+    """Its meaning speaks of one app's parts, and the log is another's."""
+    named, shown = _APP.search(sign.summary), evidence.run.app_shown
+    if not (named and shown):
+        return False
+    name = named[0].lower()
+    return name.replace(" ", "-") != shown.value and name not in shown.source.text.lower()

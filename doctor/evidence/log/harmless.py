@@ -38,6 +38,8 @@ _IN_TEMPLATE = r"raise_exception\(['\x22][^'\x22]*$"
 _STOPPING = r"stopping llama server|msg=\Wstopping runner"
 # A line of source code, as IPython shows it in a traceback.
 LISTING = r"^(?:-+>\x20|\x20{3,6})\d{1,5}\x20"
+# Cosmopolitan's crash report has the last errno, whatever set it, on the line above its banner.
+_UNCAUGHT, _COSMOPOLITAN = r"Uncaught SIG", r"Cosmopolitan\x20[\d.]+\x20MODE="
 _INTERRUPTED = r"<BOL>(?:KeyboardInterrupt|asyncio\.exceptions\.CancelledError<EOL>)"
 _TOLD_TO_STOP = r"trigger received signal=SIG(?:TERM|INT)"
 _LISTENING = (
@@ -73,7 +75,8 @@ def _always() -> dict[str, str]:
 
 
 def patterns() -> tuple[str, ...]:
-    return (*_always(), GPU_BUFFER, _WORKS, _RETRY, _CHAT, _STOPPING, _INTERRUPTED, _TOLD_TO_STOP, *_PROGRESS)
+    endings = (_STOPPING, _INTERRUPTED, _TOLD_TO_STOP, _UNCAUGHT, _COSMOPOLITAN)
+    return (*_always(), GPU_BUFFER, _WORKS, _RETRY, _CHAT, *endings, *_PROGRESS)
 
 
 def is_excused(hit: Hit, log: Log, *, optional: bool = False) -> bool:
@@ -89,6 +92,8 @@ def is_excused(hit: Hit, log: Log, *, optional: bool = False) -> bool:
     if says(rf"{LISTING}.*\braise\b", hit.text) and not _is_cut_off(hit, log):
         return True
     if "raise_exception(" in hit.text and says(_IN_TEMPLATE, hit.before + hit.words):
+        return True
+    if log.between(_COSMOPOLITAN, line + 1, line + 1) and log.between(_UNCAUGHT, line - 3, line - 1):
         return True
     if log.between(_RETRY, line, line + 6) and says("alloc|memory", hit.text):
         return True
