@@ -21,6 +21,7 @@ _LEAST_EXPERTS = 3_000_000_000  # bytes; the embeddings, which always stay on th
 _MANY_THREADS = 48
 OF_THE_GPU = ("driver.", "device.", "rocm.", "loader.", "container.", "wsl.")  # how the ids of such faults start
 _VECTORS = {"avx", "avx2", "asimd"}
+_NO_BACK_END = "Most often the runner has not loaded its back end for the GPU, whose libraries are missing or broken."
 _OR_NO_GPU = {None: "cpu.unseen-or-none", "cpu.no-backend": "cpu.no-backend-or-none"}
 
 
@@ -154,11 +155,14 @@ def _why_on_cpu(evidence: Evidence) -> Lead:
         if run.context and run.context.value > _HUGE_CONTEXT:
             summary = f"The whole model runs on the CPU, perhaps as its context of {run.context.value} leaves no room."
             return replace(lead, confidence="possible", summary=summary, advice="cpu.context", blame="settings")
+        if run.app == "ollama" and "assigned to device" in run.cpu_share.source.text:
+            summary = f"ollama's runner put every layer on the CPU. {_NO_BACK_END}"
+            return replace(lead, confidence="possible", summary=summary, advice="cpu.runner")
         summary = "The whole model runs on the CPU: the engine finds no GPU that it can use, or none with room."
         return replace(lead, confidence="possible", summary=summary, advice="cpu.unexplained")
     if run.cpu_share and not run.cpu_share.value and not run.backends_loaded:
         summary = "ollama placed the model on the GPU, but the GPU holds nothing, so it runs on the CPU."
-        return replace(lead, confidence="likely", summary=summary, advice="cpu.not-as-planned")
+        return replace(lead, confidence="likely", summary=f"{summary} {_NO_BACK_END}", advice="cpu.not-as-planned")
     if run.has_backend and not evidence.probed:
         summary = "A GPU's back end is there, but the whole model is in RAM and runs on the CPU."
         advice = "cpu.unexplained" if run.app == "ollama" else "cpu.not-asked-or-unable"

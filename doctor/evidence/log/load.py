@@ -31,6 +31,8 @@ _ON_GPU = (
 )
 # Without a GPU, ollama's runner logs no count of offloaded layers.
 _NONE_PLACED = r"Operation:commit[^}\n]*GPULayers:\[\]"
+# The layers that a load request gives one GPU.
+_RANGE = r"\bLayers:\d+\((\d{1,4})\.\.(\d{1,4})\)"
 _OUTPUT_ON_GPU = r"offloading output layer to GPU"
 _ALL_LAYERS = r"model layers\W=(\d{1,4})|layers\.model=(\d{1,4})|\bn_layer = (\d{1,4})|\.block_count u32 = (\d{1,4})"
 # Each gives the whole, then the GPU's part.
@@ -103,7 +105,7 @@ _PATTERNS = (
     *(_ASKED_OF_OLLAMA, _CPU_CHOSEN, _AUTOMATIC, _EXPERTS, *_MEMORIES, _WHOLE, *_FREES, _PLANNED_FREE, _TORCH_MEMORY),
     *(_SMI_PROCESS, _SMI_USED, _ASSIGNED, _LISTING, _LISTED, _CPU_GRAPH, _ON_GPU, _ALL_LAYERS, _PART, _BREAKDOWN),
     *(_CONTEXT_SET, _OUTPUT_ON_GPU, _BEGUN, _COMPUTE, _NONE_PLACED, _TORCH_REFUSED, _TORCH_WHOLE, _LM_STUDIO_MEMORY),
-    *(_NAMED_MEMORY, _PARAMETERS, _ALL_IN_A_BENCHMARK),
+    *(_NAMED_MEMORY, _PARAMETERS, _ALL_IN_A_BENCHMARK, _RANGE),
 )
 QUOTAS = dict.fromkeys(_PATTERNS, QUOTA)
 
@@ -283,6 +285,7 @@ def _with_share(run: Run, load: _Load) -> Run:
         shares += [(len(on_cpu) / len(log[_ASSIGNED]), "", hit.source) for hit in on_cpu[:1]]
     if not run.layers:
         shares += [(1.0, "", hit.source) for hit in log[_ON_GPU][-1:] if not hit.number]
+        shares += [(left.value, "", left.source)] if (left := _left_out(log)) and not run.lacks_backend else []
         # Each layer's cache lies where the layer does.
         in_ram = _total(hit for hit in load.after(_CACHE) if not _is_on_gpu(hit))
         if in_ram and run.kv_bytes and run.kv_bytes.value > in_ram.value:
@@ -299,6 +302,17 @@ def _with_share(run: Run, load: _Load) -> Run:
         # The planner meant the model for a GPU that holds nothing.
         run = replace(run, gpu_bytes=Fact(0, log[_SMI_USED][0].source))
     return replace(run, cpu_share=Fact(share, source), context=Fact(int(context), source) if context else run.context)
+
+
+def _left_out(log: Log) -> Fact[float] | None:
+    """ollama fills the GPUs from the last layer down, so the layers before their first are on the CPU."""
+    request = log.last(_ON_GPU)
+    ranges = log.between(_RANGE, request.line, request.line + _ONE_LIST) if request else []
+    layers = {layer for hit in ranges for layer in range(int(hit.groups[0]), int(hit.groups[1]) + 1)}
+    # A line that was cut off lacks some of its GPUs.
+    if not (request and layers) or len(layers) != request.number or not min(layers):
+        return None
+    return Fact(min(layers) / (max(layers) + 1), request.source)
 
 
 def _with_memory(run: Run, load: _Load, signs: Sequence[Sighting]) -> Run:
