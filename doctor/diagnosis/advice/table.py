@@ -64,7 +64,8 @@ def circumstances(evidence: Evidence) -> set[str]:
     host = evidence.machine.host
     states = {"wsl": host.wsl, "container": host.container, "stale": is_stale(evidence.run)}
     states |= {"kubernetes": host.container == "kubernetes", "jetson": host.jetson}
-    states["vulkan"] = bool(evidence.run.backends_loaded and "vulkan" in evidence.run.backends_loaded.value)
+    backends = evidence.run.backends_loaded or evidence.run.backends_named
+    states["vulkan"] = bool(backends and "vulkan" in backends.value)
     named = {"any", evidence.run.app, evidence.system, evidence.vendor}
     return {name for name in named if name} | {name for name, holds in states.items() if holds}
 

@@ -131,6 +131,9 @@ _BACKEND_NAMED = (
     r"|(?:--device|\x20-dev)\x20(CUDA|ROCm|Vulkan|SYCL)\d|OLLAMA_(VULKAN)[=:]\x22?[1t]"
     r"|-D(?:GGML|LLAMA)_(CUDA|CUBLAS|HIP|VULKAN|SYCL|METAL)\w*=(?:on|1)"
 )
+# As a report lists it among the machine's facts.
+_BACKEND_LISTED = r"(?:,|\bback.?end:)\x20(Vulkan|SYCL|OpenCL|ROCm)(?:,\x20|<EOL>)"
+_ANY_BACKEND = re.compile(r"CUDA|Vulkan|SYCL|OpenCL|ROCm|Metal", re.I)
 _BACKEND_NAMES = {"rocm": "hip", "hipblas": "hip", "cublas": "cuda", "mtl": "metal", "clblast": "opencl"}
 _CPU_BACKEND = (
     r"loaded CPU backend|cmd=.*runners[/\\]+cpu|library: koboldcpp_(?:default|openblas|noavx2|failsafe)"
@@ -158,7 +161,7 @@ _PATTERNS = (
     *(_BUILD, _SERVER_VERSION, _CLIENT_VERSION, _COMMAND, _PROGRAM, _MODEL, _VOCABULARY, _ARCHITECTURE, _TORCH),
     *(_NO_TORCH_CUDA, _RUNTIME, _ARCHS, _FEATURES, _GPU_BACKEND, _CPU_BACKEND, _BACKEND_FAILED, _NO_BLAS),
     *(_STARTED_VERSION, _DISCOVERED, _THREADS, _THREADS_ASKED, _INTEGRATED, _CARD, _OLLAMAS_PORT, _SERVER_START),
-    *(_BACKEND_NAMED, _GPU_LISTED, _RUNNER),
+    *(_BACKEND_NAMED, _BACKEND_LISTED, _GPU_LISTED, _RUNNER),
 )
 QUOTAS = dict.fromkeys((*_PATTERNS, *_FORKS.values(), *(pattern for _, pattern in _APPS)), QUOTA)
 
@@ -173,6 +176,7 @@ def program_in(log: Log, signs: Sequence[Sighting], system: str) -> Run:
     threads, timed = log.last(_THREADS), log.last(harmless.TIMED)
     speeds = re.findall(_SPEED, timed.text, re.I) if timed else []
     integrated = [hit for hit in log[_INTEGRATED] if not says(_NOT_INTEGRATED, hit.text)]
+    alone = [hit for hit in log[_BACKEND_LISTED] if len(_ANY_BACKEND.findall(hit.text)) == 1]
     return Run(
         app=app,
         app_shown=shown,
@@ -190,7 +194,7 @@ def program_in(log: Log, signs: Sequence[Sighting], system: str) -> Run:
         commands=_commands(log),
         backends_built=_built(log, signs, system),
         backends_loaded=_loaded(log),
-        backends_named=_backends(prose.stated(log[_BACKEND_NAMED])),
+        backends_named=_backends(prose.stated(log[_BACKEND_NAMED] or alone)),
         backends_failed=tuple(Fact(hit.value, hit.source) for hit in failed),
         archs=_archs(log[_ARCHS]),
         cuda=version_in(log[_RUNTIME]),
