@@ -38,6 +38,9 @@ _NO_FAULT = (
     "model-size",
     "web-page",
     "long-prompt",
+    "musl",
+    "on-musl",
+    "large-pages",
 )
 _STEM = 7  # letters
 _NEAREST = 50

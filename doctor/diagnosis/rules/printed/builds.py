@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.rules import facts
 from doctor.diagnosis.rules.leads import Lead, Weigher, cite
+from doctor.diagnosis.rules.printed.circumstances import seen
 from doctor.diagnosis.rules.printed.crashes import in_foreign_jit, stray_jit
 from doctor.diagnosis.rules.printed.no_gpu import with_driver_for
 from doctor.evidence.known import Evidence, Fact
@@ -146,11 +147,26 @@ def _null_at_start(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead |
     return None if began or run.app == "koboldcpp" else lead
 
 
+def _unknown_flag(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
+    """ollama's own commands have other words for this, so there it is the runner, whose flags the server writes."""
+    if evidence.run.app != "ollama":
+        return lead
+    summary = f"ollama's runner does not know the flag {sighting.value} from its server: the two are of different versions."
+    return replace(lead, id="engine.bug", summary=summary, advice="launch.other-runner", blame="package")
+
+
+def _on_musl(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
+    musl = seen(evidence, "musl")
+    return replace(lead, sources=(*lead.sources, musl.sources[0])) if musl else None
+
+
 TOPICS: dict[str, Weigher] = {
     "no-image": no_image,
     "ptx": ptx,
     "target": target,
     "refusal": refusal,
     "library": _library,
+    "unknown-flag": _unknown_flag,
+    "on-musl": _on_musl,
     "null-at-start": _null_at_start,
 }

@@ -74,6 +74,16 @@ def old_cpu(lead: Lead, evidence: Evidence) -> Lead | None:
     return Lead("cpu.illegal-instruction", lead.depth, "possible", summary, sources, (lead.id,))
 
 
+def large_pages(lead: Lead, evidence: Evidence) -> Lead | None:
+    """A program that has come as far as a model or a GPU runs on this kernel."""
+    run = evidence.run
+    began = run.loading or run.started or run.backends_loaded or run.layers or evidence.finished
+    if not (kernel := seen(evidence, "large-pages")) or began or run.app in ("pytorch", "vllm"):
+        return None
+    summary = "The program crashed as it started, on a kernel with pages of 64 KiB: most often it was built for smaller."
+    return Lead(lead.id, lead.depth, "likely", summary, (*lead.sources, kernel.sources[0]), advice="launch.large-pages")
+
+
 def split_layers(evidence: Evidence) -> Source | None:
     """The command that splits each layer over several GPUs."""
     for command in evidence.run.commands:

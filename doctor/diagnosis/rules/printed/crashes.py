@@ -69,6 +69,8 @@ def crash(lead: Lead, sighting: Sighting | None, evidence: Evidence) -> Lead:
     if where:
         summary = "The faulting thread was in the program's own code, not in the GPU driver."
         return replace(lead, confidence="likely", summary=summary)
+    if pages := circumstances.large_pages(lead, evidence):
+        return pages
     named = any(says(_BAD_ADDRESS, source.text) for source in lead.sources)
     if not named and (old := circumstances.old_cpu(lead, evidence)):
         return old
