@@ -24,6 +24,9 @@ def with_reason(lead: Lead, evidence: Evidence) -> Lead:
         return because("Most often, PyTorch's build for the CPU was installed.")
     if evidence.probed:
         return lead
+    if (smi := evidence.shown("smi")) and _only_the_installer(evidence):
+        summary = "ollama's install script finds no GPU, though nvidia-smi lists one. The server looks for itself."
+        return Lead("engine.bug", lead.depth, "likely", summary, (*lead.sources, *smi), advice="cpu.installer", severity="warning")
     if forced := evidence.machine.env.get(ollama.LIBRARY):
         lead = because(f"{ollama.LIBRARY}={forced[:40]} keeps it from every back end whose folder has another name.")
         return replace(
@@ -58,6 +61,14 @@ def newer_toolkit(evidence: Evidence) -> Lead | None:
         "so what is built with it cannot use the GPU."
     )
     return Lead("driver.too-old", Depth.SLOW, "likely", summary, (toolkit.source, *evidence.shown("cuda")))
+
+
+def _only_the_installer(evidence: Evidence) -> bool:
+    """Nothing but ollama's install script says that there is no GPU."""
+    run = evidence.run
+    lines = [line for each in evidence.signs if each.sign.topic == "no-gpu-seen" for line in each.sources]
+    placed = run.layers or run.cpu_share or run.gpu_bytes or run.backends_loaded
+    return bool(lines) and not placed and all("CPU-only mode" in line.text for line in lines)
 
 
 def _usual(evidence: Evidence) -> str:

@@ -51,6 +51,15 @@ _LOCKED = Sign(
     topic="hang",
     advice="engine.stale-lock",
 )
+_TESTING_PEERS = Sign(
+    id="engine.bug",
+    depth="crash",
+    confidence="possible",
+    summary="The log stops in vLLM's own test of peer access between the GPUs. If it stays there, that test has hung.",
+    topic="hang",
+    advice="stalled.peer-test",
+    rivals=("gpu.p2p",),
+)
 _STILL_LOADING = Sign(
     id="engine.failed",
     depth="noise",
@@ -95,14 +104,15 @@ _UNPINNED = Sign(
 def complaints(log: Log) -> Iterator[Sighting]:
     ran = log[harmless.GPU_BUFFER] or log[harmless.FINISHED]
     written = _answers(log)
-    locked = _stops_at(log, "awaiting-lock")
+    locked, testing = _stops_at(log, "awaiting-lock"), _stops_at(log, "awaiting-peers")
     found = {
         _REFUSED: [] if ran else log[cues()["refusal"]][:1],
         _GARBAGE: _garbage(log, written)[:1],
         _CALLED_GARBAGE: prose.stated(log[cues()["garbled"]])[:1],
         _LOOPING: _loop(log, written)[:1],
         _LOCKED: locked,
-        _HUNG: [] if locked else _hang(log),
+        _TESTING_PEERS: testing,
+        _HUNG: [] if locked or testing else _hang(log),
         _VANISHED: _silent_end(log),
         _STILL_LOADING: _stops_at(log, "awaiting-load"),
         _KEPT_WAITING: _kept_waiting(log),
