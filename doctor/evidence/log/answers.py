@@ -17,13 +17,14 @@ _ENDS_A_REPLY = r"^\W*>{1,3}\x20|level=|Error|\w_\w+:\x20|\x20t/s|duration:|\$\x
 # Python's prompt looks like ollama's, and so do the steps of ollama's installer.
 _NO_QUESTION = r"[(=]|\bimport\b|\w\.\w|>\x20\w+ing\b"
 _OF_A_STREAM = r"eval: \[|tokens\) \[|\Wdelta\W|\Wdone\W+false"
+_QUOTED = re.compile(r"""(?:^|[>:] )(["'])(.*)\1\s*$""")
 _ATTRIBUTE = re.compile(r"(?:=|\b(?:import|return|in))\s+[\w.]+\.assistant|^\s*[\w.]+\.assistant")
 _TURN = re.compile(r"\S\s*(?:<\|(?:im_end|im_start|eot_id|start_header_id|end|user|assistant)\|>|<end_of_turn>)\s*\S")
 
 
 def flaw_in(log: Log) -> Fact[Flaw] | None:
     labelled = _labelled(log)
-    for hit, answer in (*labelled, *_replies(log), *_streamed(labelled)):
+    for hit, answer in (*labelled, *_replies(log), *_printed(log), *_streamed(labelled)):
         if noise.is_broken_answer(answer):
             return Fact("garbage", hit.source)
         if _TURN.search(answer):
@@ -52,6 +53,14 @@ def _replies(log: Log) -> Iterator[tuple[Hit, str]]:
         reply = list(takewhile(lambda hit: not says(_ENDS_A_REPLY, hit.text), after))
         if reply and not says(_NO_QUESTION, question.text):
             yield reply[0], " ".join(hit.text for hit in reply)
+
+
+def _printed(log: Log) -> Iterator[tuple[Hit, str]]:
+    """A string that a script prints as soon as vLLM has finished its prompts."""
+    for done in log[cues()["batch-done"]]:
+        for hit in log.between(cues()["line"], done.line + 1, done.line + 1):
+            if quoted := _QUOTED.search(hit.text):
+                yield hit, quoted[2].replace("\\n", " ")
 
 
 def _streamed(labelled: list[tuple[Hit, str]]) -> Iterator[tuple[Hit, str]]:

@@ -35,6 +35,10 @@ _ANSWER_FIELD = re.compile(
 # A label, an assignment, a path, a call, flags, a list or a table: what programs print, and models seldom do.
 _PRINTED = re.compile(r"[\w\])]: |\w ?= ?\S|::|[/\\][\w.-]+[/\\]|\w\(|(?:^| )--?[a-zA-Z]|\", \"|', '|\|.*\||\d:\d\d")
 _LOGGED = re.compile(r"\d:\d\d|\w ?= ?\S|^\W*\w+_\w+:|[/\\][\w.-]+[/\\]|\", \"|', '")
+_STRUCTURED = re.compile(r"""\d:\d\d|["']: ?["'\[{\d]|\\[nsdw]|[;{]$""")
+_NESTING = 8
+_LEAST_TURNS = 8
+_NO_NUMBER = re.compile(r"(?<![\w.,])0{12}")
 _PREFIX = re.compile(r"^(?:\w+ +\d+ [\d:]+ \S+ \S+: |[>\s]+)")
 _EAST_ASIAN = {"CJK", "HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC", "FULLWIDTH"}
 _LEAST_LETTERS = 50
@@ -53,7 +57,7 @@ def answer_in(line: str) -> str:
     if (run := _FIRST_TOKENS.search(text)) and len(run[0]) >= _LONG_RUN and is_noise(run[0]):
         # Its symbols would pass for a program's.
         return run[0]
-    if not _PRINTED.search(text) or _is_symbol_soup(text):
+    if not _PRINTED.search(text) or _is_symbol_soup(text) or _is_torn(text):
         return text
     # Garbage has brackets and colons too.
     return text if not _LOGGED.search(text) and (_mixes_scripts(text) or _LONG_WORD_AGAIN.search(text)) else ""
@@ -76,14 +80,15 @@ def is_broken_answer(answer: str) -> bool:
     answer = answer[:_LONGEST].strip()
     stuck = any(len(run[0]) > 0.7 * len(answer) and run[1].strip(_RULE) for run in _UNIT_AGAIN.finditer(answer))
     undecoded = answer.count("\ufffd") >= _LEAST_SYMBOLS
-    return stuck or undecoded or is_noise(answer) or is_jumble(answer) or _has_no_grammar(answer)
+    zeros = bool(_NO_NUMBER.search(answer)) and sum(map(str.isalpha, answer)) < _STEM and len(answer.split()) > _STEM
+    return stuck or undecoded or zeros or is_noise(answer) or is_jumble(answer) or _has_no_grammar(answer)
 
 
 def is_jumble(answer: str) -> bool:
     """Tokens that are glued to others, scripts in turn, or a sentence that sticks on a word."""
     if _STUTTER.search(answer) and len(set(re.findall(r"[^\W\d_]{2,}", answer))) >= _LEAST_WORDS:
         return True
-    if _mixes_scripts(answer) or _is_word_salad(answer) or _is_symbol_soup(answer):
+    if _mixes_scripts(answer) or _is_word_salad(answer) or _is_symbol_soup(answer) or _is_torn(answer):
         return True
     words = re.findall(r"[^\W\d_]+", answer.lower())
     glued = any(re.search(r"(\w{3,12})\1", word) and _OF_A_WORD.search(word) for word in words)
@@ -131,6 +136,17 @@ def _mixes_scripts(text: str) -> bool:
         return True
     words = (set(_scripts(word)) for word in re.findall(r"[^\W\d_]{6,}", text))
     return sum("LATIN" in word and bool(word & {"CYRILLIC", "ARABIC", "DEVANAGARI"}) for word in words) >= 2
+
+
+def _is_torn(text: str) -> bool:
+    """Two scripts in many turns, among stray brackets of every kind. Code and JSON that were cut off only open them."""
+    if text.isascii() or _STRUCTURED.search(text):
+        return False
+    brackets = re.sub(r"[^][(){}]", "", text)
+    for _ in range(_NESTING):
+        brackets = re.sub(r"\(\)|\[\]|\{\}", "", brackets)
+    every_kind = all(set(pair) & set(brackets) for pair in ("()", "[]", "{}"))
+    return every_kind and bool(re.search(r"[])}][\[({]", brackets)) and len(_scripts(text)) >= _LEAST_TURNS
 
 
 def _is_word_salad(answer: str) -> bool:
