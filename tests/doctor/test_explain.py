@@ -356,6 +356,7 @@ def test_a_pipe_past_the_limit_is_refused():
         for _ in reader.decode(iter(lambda: piece, None), "the pipe"):
             pass
 
+
 @pytest.mark.parametrize(
     ("rest", "listed"),
     [("out of memory\nKilled", True), ("invalid argument\nKilled", False), ("invalid argument\neval time = 1", True)],
@@ -363,6 +364,7 @@ def test_a_pipe_past_the_limit_is_refused():
 def test_pinned_memory_is_not_called_harmless_where_another_fault_of_it_ends_the_log(rest, listed):
     text = f"ggml_cuda_host_malloc: failed to allocate 6558.12 MiB of pinned memory: {rest}\n"
     assert bool(explain([text], ADVISORIES).harmless) is listed
+
 
 def test_a_guess_does_not_speak_of_another_apps_parts():
     findings = read("$ llama-server -m model.gguf\nerror: open blobs: no such file or directory\n")

@@ -95,7 +95,7 @@ def _driver_first(filled: Sequence[str], evidence: Evidence) -> str:
     needs = {"torch-build": driver_for_torch, "build-kind": driver_for_engines}
     before = takewhile(lambda name: name not in ("driver", "wanted"), filled)
     wanted = next(filter(None, (needs[name](evidence) for name in before if name in needs)), None)
-    return f"First install {wanted}: this one is too old for current builds." if wanted else ""
+    return f"Before any other build, install {wanted}: this driver cannot run current ones." if wanted else ""
 
 
 def _variant(variants: Variants, holding: set[str]) -> str:

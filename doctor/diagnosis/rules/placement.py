@@ -92,7 +92,9 @@ def _on_purpose(evidence: Evidence) -> Lead | None:
     if evidence.probed or not (unable := _shows_no_gpu(evidence.run)):
         return lead
     summary = "The model runs on the CPU: the engine has no GPU that it can use, and its settings ask for none either."
-    advice = "cpu.on-purpose-unseen" if evidence.run.has_backend or evidence.run.app == "ollama" else "cpu.on-purpose-unable"
+    advice = (
+        "cpu.on-purpose-unseen" if evidence.run.has_backend or evidence.run.app == "ollama" else "cpu.on-purpose-unable"
+    )
     return replace(lead, confidence="likely", summary=summary, sources=(*lead.sources, *unable), advice=advice)
 
 

@@ -26,7 +26,15 @@ def with_reason(lead: Lead, evidence: Evidence) -> Lead:
         return lead
     if (smi := evidence.shown("smi")) and _only_the_installer(evidence):
         summary = "ollama's install script finds no GPU, though nvidia-smi lists one. The server looks for itself."
-        return Lead("engine.bug", lead.depth, "likely", summary, (*lead.sources, *smi), advice="cpu.installer", severity="warning")
+        return Lead(
+            "engine.bug",
+            lead.depth,
+            "likely",
+            summary,
+            (*lead.sources, *smi),
+            advice="cpu.installer",
+            severity="warning",
+        )
     if forced := evidence.machine.env.get(ollama.LIBRARY):
         lead = because(f"{ollama.LIBRARY}={forced[:40]} keeps it from every back end whose folder has another name.")
         return replace(

@@ -151,7 +151,9 @@ def _unknown_flag(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
     """ollama's own commands have other words for this, so there it is the runner, whose flags the server writes."""
     if evidence.run.app != "ollama":
         return lead
-    summary = f"ollama's runner does not know the flag {sighting.value} from its server: the two are of different versions."
+    summary = (
+        f"ollama's runner does not know the flag {sighting.value} from its server: the two are of different versions."
+    )
     return replace(lead, id="engine.bug", summary=summary, advice="launch.other-runner", blame="package")
 
 

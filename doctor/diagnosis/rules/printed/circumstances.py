@@ -80,7 +80,9 @@ def large_pages(lead: Lead, evidence: Evidence) -> Lead | None:
     began = run.loading or run.started or run.backends_loaded or run.layers or evidence.finished
     if not (kernel := seen(evidence, "large-pages")) or began or run.app in ("pytorch", "vllm"):
         return None
-    summary = "The program crashed as it started, on a kernel with pages of 64 KiB: most often it was built for smaller."
+    summary = (
+        "The program crashed as it started, on a kernel with pages of 64 KiB: most often it was built for smaller."
+    )
     return Lead(lead.id, lead.depth, "likely", summary, (*lead.sources, kernel.sources[0]), advice="launch.large-pages")
 
 
@@ -97,5 +99,17 @@ def seen(evidence: Evidence, topic: str) -> Sighting | None:
 
 
 TOPICS: dict[str, Weigher] = dict.fromkeys(
-    ("small-board", "old-cpu", "ram-size", "model-size", "go-frame", "step", "foreign-model", "long-prompt", "musl", "large-pages"), lambda *_: None
+    (
+        "small-board",
+        "old-cpu",
+        "ram-size",
+        "model-size",
+        "go-frame",
+        "step",
+        "foreign-model",
+        "long-prompt",
+        "musl",
+        "large-pages",
+    ),
+    lambda *_: None,
 )
