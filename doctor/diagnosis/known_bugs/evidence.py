@@ -13,6 +13,8 @@ from doctor.evidence.signs import Depth, Message, Sign
 from doctor.evidence.source import Source
 from feed.catalog.advisories import Advisory
 
+_STANDARD_EXCEPTION = r"(?:instance of|exception of type) \W?std::"
+
 
 def symptom_sign(advisory: Advisory) -> Sign:
     """What to look for in a log."""
@@ -31,7 +33,9 @@ def known_bugs(evidence: Evidence, advisories: Sequence[Advisory], leads: Sequen
         symptoms = [source for source in seen if _at_fault(source, evidence)]
         for command in run.commands or (None,):
             known = match(advisory, _invocation(evidence, command))
-            if not known or not (known.complete or (symptoms and crash and run.engine)):
+            # Any program may throw a standard exception, so that tells only beside a command.
+            telling = [line for line in symptoms if command or not says(_STANDARD_EXCEPTION, line.text)]
+            if not known or not (known.complete or (telling and crash and run.engine)):
                 continue
             sizes = cite(run.context, run.vocabulary) if known.largest_context else ()
             sources = (*symptoms[:1], *(crash.sources[:1] if crash else ()), *cite(command), *sizes)
