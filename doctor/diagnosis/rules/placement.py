@@ -102,6 +102,9 @@ def _shows_no_gpu(run: Run) -> tuple[Source, ...]:
     """The other apps load no back end for a GPU once they are told to use none."""
     unloaded = run.backends_loaded if run.lacks_backend and run.app in ("llama.cpp", "llama-cpp-python") else None
     unseen = run.gpus_seen if run.gpus_seen and not run.gpus_seen.value else None
+    if unseen and run.app == "ollama" and "offload" in unseen.source.text:
+        # Its plan says so for `num_gpu` 0 too.
+        unseen = None
     return cite(unseen, run.backends_built if _built_without_gpu(run) else None, unloaded)
 
 
