@@ -24,7 +24,10 @@ _DENIAL = re.compile(
 _DENIAL_INSIDE = re.compile(r"\bit is not\b|\bif you\b", re.I)
 _DENIAL_AFTER = re.compile(r"[\"'`]* (?:is|was) not the\b")
 # PyTorch's warning about a card that it has no code for ends in "If you want to use the NVIDIA ...".
-_ASIDE = re.compile(r"\b(?:whether|have you|if you(?! want to use the (?:NVIDIA|GeForce|Tesla|Quadro|A100))|last (?:week|month|year))\b", re.I)
+_ASIDE = re.compile(
+    r"\b(?:whether|have you|if you(?! want to use the (?:NVIDIA|GeForce|Tesla|Quadro))|last (?:week|month|year))\b",
+    re.I,
+)
 _QUOTING = re.compile(r"(?<= )`[^`]*$")
 _GUESS = re.compile(r"\b(?:maybe|perhaps|could (?:it|this) be|thinks?|your problem)\b", re.I)
 _PERSON = re.compile(r"\bI(?:'m|'ve| (?:am|was|have|had|now|also|still|get|got|see|saw|ran|run|tried))\b|\b[Mm]y \w")
