@@ -6,7 +6,7 @@ and a literal one is `\\x20`. `<BOL>` is the start of a line after any prefix, a
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import Any
@@ -40,8 +40,10 @@ def compiled(pattern: str) -> Any:
 
 
 @cache
-def sieve(patterns: tuple[str, ...]) -> Callable[[bytes], set[str]]:
+def sieve(patterns: tuple[str, ...]) -> Callable[[bytes], Iterator[str]]:
     """A function that gives every pattern which occurs in some text, and perhaps a few more.
+
+    It starts the search and returns at once; reading its result waits for the search.
 
     In one automaton, each open wildcard doubles the number of states, and a log full of errors then keeps it from
     ever settling. So each alternative is cut to its longest stretch without `.*`, and there is an automaton for each
@@ -61,9 +63,9 @@ def sieve(patterns: tuple[str, ...]) -> Callable[[bytes], set[str]]:
     # RE2 lets go of Python's lock while it searches.
     pool = ThreadPoolExecutor(len(automata))
 
-    def candidates(data: bytes) -> set[str]:
+    def candidates(data: bytes) -> Iterator[str]:
         matches = pool.map(lambda automaton: automaton.Match(data) or (), automata)
-        return {names[index] for names, indices in zip(owners, matches, strict=True) for index in indices}
+        return (names[index] for names, indices in zip(owners, matches, strict=True) for index in indices)
 
     return candidates
 

@@ -8,6 +8,7 @@ in Python has a bound, however many lines match.
 import re
 import sys
 from bisect import bisect
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, pairwise
 from operator import attrgetter
@@ -21,6 +22,7 @@ from doctor.evidence.source import Source
 
 QUOTA = 100
 _OVERLAP = 2048
+_AHEAD = 4  # blocks
 _AROUND = 200
 """How much of a long line is kept on each side of a match."""
 _LONG_MATCH = 1024
@@ -109,7 +111,6 @@ class _Block(Struct, frozen=True):
 
 def scan(pieces: Iterable[str], quotas: Mapping[str, int]) -> Log:
     """`quotas` gives the patterns, each with the number of matches to keep from either end of the log."""
-    candidates = sieve(tuple(quotas))
     left = dict(quotas)
     found: dict[str, dict[tuple[object, ...], Hit]] = {}
     last_seen: dict[str, _Block] = {}
@@ -119,16 +120,15 @@ def scan(pieces: Iterable[str], quotas: Mapping[str, int]) -> Log:
             found.setdefault(pattern, {}).setdefault((hit.line, hit.groups), hit)
 
     ending: tuple[Hit, ...] = ()
-    for count, block in enumerate(_blocks(pieces)):
-        for view in _views(block) if count < _UNWRAPPED_BLOCKS else (block,):
-            for pattern in candidates(view.data):
-                if left[pattern]:
-                    matches = list(islice(compiled(pattern).finditer(view.data), left[pattern]))
-                    spent = sum(1 + (match.end() - match.start()) // _LONG_MATCH for match in matches)
-                    left[pattern] = max(0, left[pattern] - spent)
-                    keep(pattern, view, matches)
-                if not left[pattern]:
-                    last_seen[pattern] = block
+    for block, view, candidates in _sieved(pieces, tuple(quotas)):
+        for pattern in set(candidates):
+            if left[pattern]:
+                matches = list(islice(compiled(pattern).finditer(view.data), left[pattern]))
+                spent = sum(1 + (match.end() - match.start()) // _LONG_MATCH for match in matches)
+                left[pattern] = max(0, left[pattern] - spent)
+                keep(pattern, view, matches)
+            if not left[pattern]:
+                last_seen[pattern] = block
         if block.final:
             ending = _ending(block)
     for pattern, block in last_seen.items():
@@ -136,6 +136,18 @@ def scan(pieces: Iterable[str], quotas: Mapping[str, int]) -> Log:
         matches = list(islice(compiled(pattern).finditer(block.data), 2000))
         keep(pattern, block, matches[-quotas[pattern] :])
     return Log({pattern: _whole(list(hits.values())) for pattern, hits in found.items()}, ending)
+
+
+def _sieved(pieces: Iterable[str], patterns: tuple[str, ...]) -> Iterator[tuple[_Block, _Block, Iterator[str]]]:
+    """Each view of each block, with the patterns that may occur in it. The next ones are sieved meanwhile."""
+    candidates = sieve(patterns)
+    started: deque[tuple[_Block, _Block, Iterator[str]]] = deque()
+    for count, block in enumerate(_blocks(pieces)):
+        for view in _views(block) if count < _UNWRAPPED_BLOCKS else (block,):
+            started.append((block, view, candidates(view.data)))
+            if len(started) > _AHEAD:
+                yield started.popleft()
+    yield from started
 
 
 def _whole(hits: list[Hit]) -> list[Hit]:
