@@ -9,7 +9,8 @@ from doctor.diagnosis import guesses, restarts
 from doctor.diagnosis.diagnoser import Explanation, conclude
 from doctor.diagnosis.known_bugs.command import known_advisories
 from doctor.diagnosis.known_bugs.evidence import known_bugs, symptom_sign
-from doctor.diagnosis.rules import oversize, placement
+from doctor.diagnosis.rules import oversize, placement, slowness
+from doctor.diagnosis.rules.leads import Rule
 from doctor.diagnosis.rules.printed import undecided, weighing
 from doctor.evidence.known import Evidence
 from doctor.evidence.log.harmless import Harmless
@@ -28,6 +29,17 @@ _ENDINGS = {
     "Killed": (-9, 137),
     "SIGSEGV": (-7, -8, -11, 135, 136, 139, 0xC0000005),
 }
+
+RUN_RULES: tuple[Rule, ...] = (
+    placement.on_cpu,
+    placement.cpu_asked_for,
+    placement.partial_offload,
+    slowness.slower_version,
+    slowness.wrong_gpu,
+    slowness.slow_build,
+    slowness.too_many_threads,
+    placement.stale_server,
+)
 
 
 class Explained(Struct, frozen=True):
@@ -67,7 +79,7 @@ def explain(
 
 def _diagnose(evidence: Evidence, advisories: Sequence[Advisory], hidden_by_us: bool) -> tuple[Explanation, ...]:
     leads = list(weighing.together(guesses.refined(weighing.each_sign(evidence), evidence), evidence))
-    placed = filter(None, (rule(evidence) for rule in placement.RULES))
+    placed = filter(None, (rule(evidence) for rule in RUN_RULES))
     leads += [*known_bugs(evidence, advisories, leads), *placed]
     meant = ("device.hidden", "engine.cpu-fallback") if hidden_by_us else ()
     kept = (lead for lead in leads or guesses.suspicion(evidence) if lead.id not in meant)

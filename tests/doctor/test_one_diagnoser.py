@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.diagnoser import conclude
 from doctor.diagnosis.examination import diagnose
-from doctor.diagnosis.rules import placement
+from doctor.diagnosis.explain import RUN_RULES
 from doctor.evidence.known import Evidence, Fact, Layers, Run
 from doctor.evidence.snapshot import Host, Kernel, Library, Node, PciGpu, Snapshot, Wsl
 from doctor.evidence.source import Source
@@ -124,7 +124,7 @@ def test_partial_offload_is_one_rule_for_a_process_and_a_log():
     run = Run(app="llama.cpp", layers=Fact(Layers(7, 41), seen), context=Fact(65536, seen))
     gpu = Fact(device_of("sm_89"), Source("machine", "the driver"))
     evidence = Evidence(machine=Snapshot(host=Host(platform="linux-x86_64")), gpus=(gpu,), run=run)
-    (probed,) = conclude(evidence, filter(None, (rule(evidence) for rule in placement.RULES)))
+    (probed,) = conclude(evidence, filter(None, (rule(evidence) for rule in RUN_RULES)))
     (logged,) = read("load_tensors: offloaded 7/41 layers to GPU\nllama_context: n_ctx = 65536\n")
     assert (probed.id, probed.summary, probed.fix) == (logged.id, logged.summary, logged.fix)
     assert (probed.evidence, logged.evidence[0][:8]) == (("its API",), "line 1: ")

@@ -10,7 +10,7 @@ from doctor.diagnosis.apps.runs import ON_TORCH, evidence_of
 from doctor.diagnosis.apps.verdicts import AppVerdict, ModelPlace, Place, title_of
 from doctor.diagnosis.diagnoser import conclude
 from doctor.diagnosis.examination import Examination
-from doctor.diagnosis.rules import ollama, placement
+from doctor.diagnosis.rules import ollama, placement, slowness
 from doctor.diagnosis.rules.leads import Lead
 from doctor.evidence.app import App, Load
 from doctor.evidence.known import Evidence
@@ -69,7 +69,7 @@ def _unseen(app: App) -> Finding:
 def _leads(app: App, load: Load | None, evidence: Evidence, target: Target) -> Iterator[Lead]:
     leads = [obstacles.cannot_start(app), obstacles.too_old(app), placement.stale_server(evidence)]
     if app.state != "loading":
-        leads += [_why_not_on_gpu(app, load, evidence, target), placement.slow_build(evidence)]
+        leads += [_why_not_on_gpu(app, load, evidence, target), slowness.slow_build(evidence)]
     yield from filter(None, leads)
 
 

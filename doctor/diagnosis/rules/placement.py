@@ -5,7 +5,7 @@ import re
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules import ollama, unseen, usual, visibility
-from doctor.diagnosis.rules.leads import Lead, Rule, cite
+from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.evidence.known import Evidence, Run
 from doctor.evidence.signs import Depth
 from doctor.evidence.source import Source
@@ -16,11 +16,9 @@ _LEAST_HELD = 2_000_000_000  # bytes
 _LONG_CONTEXT = 8192  # tokens
 _HUGE_CONTEXT = 32768  # tokens
 _SLIGHT = 0.05  # of the model; so little on the CPU is worth only a warning
-_MOSTLY = 0.5  # of the model
+MOSTLY = 0.5  # of the model
 _LEAST_EXPERTS = 3_000_000_000  # bytes; the embeddings, which always stay on the CPU, weigh less
-_MANY_THREADS = 48
 OF_THE_GPU = ("driver.", "device.", "rocm.", "loader.", "container.", "wsl.")  # how the ids of such faults start
-_VECTORS = {"avx", "avx2", "asimd"}
 _NO_BACK_END = "Most often the runner has not loaded its back end for the GPU, whose libraries are missing or broken."
 _OR_NO_GPU = {None: "cpu.unseen-or-none", "cpu.no-backend": "cpu.no-backend-or-none"}
 
@@ -184,7 +182,7 @@ def partial_offload(evidence: Evidence) -> Lead | None:
     """The GPU holds only part of the model."""
     run, share = evidence.run, cpu_share(evidence.run)
     if share == 0:
-        return _experts_on_cpu(run) or _spilled(evidence)
+        return experts_on_cpu(run) or _spilled(evidence)
     if share is None:
         return _card_held(run) or _many_slots(evidence)
     if share == 1:
@@ -304,7 +302,7 @@ def _many_slots(evidence: Evidence) -> Lead | None:
     return replace(lead, advice="partial.context", severity="warning")
 
 
-def _experts_on_cpu(run: Run) -> Lead | None:
+def experts_on_cpu(run: Run) -> Lead | None:
     """Every layer counts as offloaded, and yet most weights are in RAM."""
     # A mapped file may count whole as the CPU's, so it takes clearly more than the GPU's share to show this.
     mostly = run.cpu_bytes and run.gpu_bytes and run.cpu_bytes.value > max(1.3 * run.gpu_bytes.value, _LEAST_EXPERTS)
@@ -338,63 +336,6 @@ def _spilled(evidence: Evidence) -> Lead | None:
     return Lead("engine.partial-offload", Depth.SLOW, "likely", summary, sources, advice="partial.spilled")
 
 
-def slow_build(evidence: Evidence) -> Lead | None:
-    """The build lacks this CPU's vector instructions, and the CPU has work to do."""
-    run, present = evidence.run, evidence.machine.host.cpu_features
-    if not run.cpu_features or (cpu_share(run) == 0 and not _experts_on_cpu(run)):
-        return None
-    used = run.cpu_features.value
-    if present is None:
-        if used & _VECTORS:
-            return None
-        summary = "The build uses no AVX or NEON instructions, which makes it several times slower on the CPU."
-        lead = Lead("engine.slow-build", Depth.SLOW, "possible", summary, cite(run.cpu_features))
-        return replace(lead, severity="warning")
-    best = next((name for name in ("avx2", "avx") if name in present), None)
-    if best is None or best in used:
-        return None
-    summary = f"This CPU has {best.upper()}, and the build does not use it, which makes it much slower on the CPU."
-    return Lead("engine.slow-build", Depth.SLOW, "certain", summary, cite(run.cpu_features))
-
-
-def wrong_gpu(evidence: Evidence) -> Lead | None:
-    integrated = evidence.run.integrated
-    if not integrated or cpu_share(evidence.run) == 1:
-        return None
-    summary = f"The engine uses {integrated.value}, which appears to be the processor's own, and slower than the card."
-    lead = Lead("engine.partial-offload", Depth.SLOW, "likely", summary, cite(integrated), advice="slow.integrated")
-    return replace(lead, severity="warning")
-
-
-def too_many_threads(evidence: Evidence) -> Lead | None:
-    """ggml's threads spin while they wait for each other, so one that has no core holds up all."""
-    threads, cpus = evidence.run.threads, evidence.run.cpus
-    if not threads:
-        return None
-    lead = Lead("engine.slow-build", Depth.SLOW, "likely", "", cite(threads), advice="slow.threads", blame="settings")
-    if cpus and threads.value > cpus.value:
-        summary = f"It runs {threads.value} threads on {cpus.value} CPUs, and they spend their time waiting."
-        return replace(lead, summary=summary, severity="warning")
-    share = cpu_share(evidence.run)
-    if threads.value < _MANY_THREADS or (evidence.run.has_backend if share is None else share < _MOSTLY):
-        return None
-    summary = f"It runs {threads.value} threads. Where it may use fewer cores, that is far slower than a few threads."
-    return replace(lead, depth=Depth.NOISE, confidence="possible", summary=summary, severity="warning")
-
-
-def slower_version(evidence: Evidence) -> Lead | None:
-    """A report that compares two versions' speeds."""
-    if not (slowdown := evidence.slowdown):
-        return None
-    old, new = slowdown.old, slowdown.new
-    speeds = f"{new.speed:.4g} tokens a second against {old.speed:.4g}"
-    summary = f"Version {new.version} is slower than {old.version}, at {speeds}: a regression in the engine."
-    if not old.version[0].isdecimal():
-        summary = f"It is slower than before, at {speeds}: most often a regression in the engine's new version."
-    lead = Lead("engine.bug", Depth.SLOW, "likely", summary, (*old.sources, *new.sources), advice="slow.since")
-    return replace(lead, severity="warning")
-
-
 def is_stale(run: Run) -> bool:
     differ = run.version and run.installed_version and run.version.value != run.installed_version.value
     return bool(differ or run.replaced)
@@ -411,15 +352,3 @@ def stale_server(evidence: Evidence) -> Lead | None:
         )
     sources = cite(run.version, run.installed_version, run.replaced)
     return Lead("engine.stale-server", Depth.NOISE, "certain", summary, sources, severity="warning")
-
-
-RULES: tuple[Rule, ...] = (
-    on_cpu,
-    cpu_asked_for,
-    partial_offload,
-    slower_version,
-    wrong_gpu,
-    slow_build,
-    too_many_threads,
-    stale_server,
-)

@@ -1,0 +1,68 @@
+"""Why a run is slow, other than for where its model is."""
+
+from msgspec.structs import replace
+
+from doctor.diagnosis.rules.leads import Lead, cite
+from doctor.diagnosis.rules.placement import MOSTLY, cpu_share, experts_on_cpu
+from doctor.evidence.known import Evidence
+from doctor.evidence.signs import Depth
+
+_MANY_THREADS = 48
+_VECTORS = {"avx", "avx2", "asimd"}
+
+
+def slow_build(evidence: Evidence) -> Lead | None:
+    """The build lacks this CPU's vector instructions, and the CPU has work to do."""
+    run, present = evidence.run, evidence.machine.host.cpu_features
+    if not run.cpu_features or (cpu_share(run) == 0 and not experts_on_cpu(run)):
+        return None
+    used = run.cpu_features.value
+    if present is None:
+        if used & _VECTORS:
+            return None
+        summary = "The build uses no AVX or NEON instructions, which makes it several times slower on the CPU."
+        lead = Lead("engine.slow-build", Depth.SLOW, "possible", summary, cite(run.cpu_features))
+        return replace(lead, severity="warning")
+    best = next((name for name in ("avx2", "avx") if name in present), None)
+    if best is None or best in used:
+        return None
+    summary = f"This CPU has {best.upper()}, and the build does not use it, which makes it much slower on the CPU."
+    return Lead("engine.slow-build", Depth.SLOW, "certain", summary, cite(run.cpu_features))
+
+
+def wrong_gpu(evidence: Evidence) -> Lead | None:
+    integrated = evidence.run.integrated
+    if not integrated or cpu_share(evidence.run) == 1:
+        return None
+    summary = f"The engine uses {integrated.value}, which appears to be the processor's own, and slower than the card."
+    lead = Lead("engine.partial-offload", Depth.SLOW, "likely", summary, cite(integrated), advice="slow.integrated")
+    return replace(lead, severity="warning")
+
+
+def too_many_threads(evidence: Evidence) -> Lead | None:
+    """ggml's threads spin while they wait for each other, so one that has no core holds up all."""
+    threads, cpus = evidence.run.threads, evidence.run.cpus
+    if not threads:
+        return None
+    lead = Lead("engine.slow-build", Depth.SLOW, "likely", "", cite(threads), advice="slow.threads", blame="settings")
+    if cpus and threads.value > cpus.value:
+        summary = f"It runs {threads.value} threads on {cpus.value} CPUs, and they spend their time waiting."
+        return replace(lead, summary=summary, severity="warning")
+    share = cpu_share(evidence.run)
+    if threads.value < _MANY_THREADS or (evidence.run.has_backend if share is None else share < MOSTLY):
+        return None
+    summary = f"It runs {threads.value} threads. Where it may use fewer cores, that is far slower than a few threads."
+    return replace(lead, depth=Depth.NOISE, confidence="possible", summary=summary, severity="warning")
+
+
+def slower_version(evidence: Evidence) -> Lead | None:
+    """A report that compares two versions' speeds."""
+    if not (slowdown := evidence.slowdown):
+        return None
+    old, new = slowdown.old, slowdown.new
+    speeds = f"{new.speed:.4g} tokens a second against {old.speed:.4g}"
+    summary = f"Version {new.version} is slower than {old.version}, at {speeds}: a regression in the engine."
+    if not old.version[0].isdecimal():
+        summary = f"It is slower than before, at {speeds}: most often a regression in the engine's new version."
+    lead = Lead("engine.bug", Depth.SLOW, "likely", summary, (*old.sources, *new.sources), advice="slow.since")
+    return replace(lead, severity="warning")
