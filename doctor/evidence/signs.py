@@ -13,6 +13,11 @@ Confidence = Literal["certain", "likely", "possible"]
 Blame = Literal["machine", "package", "model", "engine", "settings", "unknown"]
 Task = Literal["compiling", "conversion"]
 Progress = Literal["serves-soon", "runs", "runs-its-only-model", "runs-by-itself"]
+CIRCUMSTANCES = (
+    *("small-board", "old-cpu", "ram-size", "model-size", "musl", "large-pages"),
+    *("go-frame", "step", "foreign-model", "long-prompt"),
+)
+"""The topics of signs that are no fault, and only help to explain one."""
 
 
 class Depth(IntEnum):

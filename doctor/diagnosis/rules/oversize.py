@@ -5,10 +5,10 @@ import re
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.evidence.known import Evidence, Fact
+from doctor.evidence.known import Evidence, Fact, Run
 from feed.base.text import size
 
-BYTES_AT_4_BITS = 0.55  # for each parameter
+_BYTES_AT_4_BITS = 0.55  # for each parameter
 _ASKS_FOR_ALL = {
     "cpu.not-asked": "cpu.too-large",
     "cpu.not-asked-or-unable": "cpu.too-large-or-unable",
@@ -22,7 +22,8 @@ def heeded(lead: Lead, evidence: Evidence) -> Lead:
     """`lead`, with other advice if it would ask for all the layers of such a model."""
     if evidence.probed or lead.advice not in _ASKS_FOR_ALL or evidence.run.option("several-gpus"):
         return lead
-    weights, room = _weights(evidence), _room(evidence)
+    run = evidence.run
+    weights, room = run.model_bytes or run.cpu_bytes or weights_by_name(run), _room(evidence)
     if not (weights and room) or weights.value <= room.value:
         return lead
     why = f"The model takes about {size(weights.value)}, and the GPU has at most {size(room.value)}."
@@ -30,10 +31,8 @@ def heeded(lead: Lead, evidence: Evidence) -> Lead:
     return replace(lead, summary=f"{lead.summary} {why}", sources=sources, advice=_ASKS_FOR_ALL[lead.advice])
 
 
-def _weights(evidence: Evidence) -> Fact[int] | None:
-    run = evidence.run
-    by_name = Fact(int(run.parameters.value * BYTES_AT_4_BITS), run.parameters.source) if run.parameters else None
-    return run.model_bytes or run.cpu_bytes or by_name
+def weights_by_name(run: Run) -> Fact[int] | None:
+    return Fact(int(run.parameters.value * _BYTES_AT_4_BITS), run.parameters.source) if run.parameters else None
 
 
 def _room(evidence: Evidence) -> Fact[int] | None:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.diagnosis.rules.oversize import BYTES_AT_4_BITS
+from doctor.diagnosis.rules.oversize import weights_by_name
 from doctor.evidence.known import App, Evidence, Run
 from doctor.evidence.source import Source
 from feed.base.text import size
@@ -101,11 +101,10 @@ def backend(evidence: Evidence) -> tuple[str, tuple[Source, ...]]:
 
 
 def _too_large(run: Run) -> str:
-    room = run.vram or run.vram_named
-    if not (room and run.parameters) or run.option("several-gpus"):
+    need, room = weights_by_name(run), run.vram or run.vram_named
+    if not (need and room) or need.value <= room.value or run.option("several-gpus"):
         return ""
-    need = int(run.parameters.value * BYTES_AT_4_BITS)
-    return f"At 4 bits the model takes about {size(need)}, more than the GPU has." if need > room.value else ""
+    return f"At 4 bits the model takes about {size(need.value)}, more than the GPU has."
 
 
 def _adding(lead: Lead, reason: str | None) -> Lead:

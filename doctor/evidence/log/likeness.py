@@ -10,7 +10,7 @@ from itertools import islice, pairwise
 from msgspec import Struct
 
 from doctor.evidence.log.tables import tables
-from doctor.evidence.signs import Message, Sign
+from doctor.evidence.signs import CIRCUMSTANCES, Message, Sign
 
 # Folders, loggers' fields, format strings' blanks and programs' names hold the same words whatever went wrong.
 _BESIDE_THE_POINT = re.compile(
@@ -25,23 +25,7 @@ _FILLER = re.compile(
     r"an|the|to|of|in|is|are|was|be|been|for|on|at|by|with|and|or|it|this|that|as|from|your?|please"
     r"|msg|err|errors?|info|warn|warning|debug|host|runtime|exception|exit|exited|status|code|signal"
 )
-_NO_FAULT = (
-    "step",
-    "go-frame",
-    "foreign-model",
-    "stage",
-    "remark",
-    "no-gpu-seen",
-    "small-board",
-    "old-cpu",
-    "ram-size",
-    "model-size",
-    "web-page",
-    "long-prompt",
-    "musl",
-    "on-musl",
-    "large-pages",
-)
+_NO_FAULT = (*CIRCUMSTANCES, "stage", "remark", "no-gpu-seen", "web-page", "on-musl")
 _STEM = 7  # letters
 _NEAREST = 50
 _IN_PATTERN = 2

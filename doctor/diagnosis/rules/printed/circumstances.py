@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from doctor.diagnosis.rules.leads import Lead, Weigher
 from doctor.evidence.known import Evidence
-from doctor.evidence.signs import Sighting
+from doctor.evidence.signs import CIRCUMSTANCES, Sighting
 from doctor.evidence.source import Source
 
 USUAL_MODEL = 7  # billions of parameters
@@ -98,18 +98,4 @@ def seen(evidence: Evidence, topic: str) -> Sighting | None:
     return next((each for each in evidence.signs if each.sign.topic == topic and each.voice != "guessed"), None)
 
 
-TOPICS: dict[str, Weigher] = dict.fromkeys(
-    (
-        "small-board",
-        "old-cpu",
-        "ram-size",
-        "model-size",
-        "go-frame",
-        "step",
-        "foreign-model",
-        "long-prompt",
-        "musl",
-        "large-pages",
-    ),
-    lambda *_: None,
-)
+TOPICS: dict[str, Weigher] = dict.fromkeys(CIRCUMSTANCES, lambda *_: None)
