@@ -1,31 +1,42 @@
 """Founding cases 1b and 3: `setup --family deepseek --dry-run`, with no other option, plans a current DeepSeek."""
 
 import pytest
+from msgspec.structs import replace
 
+from doctor.evidence.system import processor
 from doctor.flow.machine import Machine
 from doctor.flow.planning import make_plan
 from doctor.flow.request import Request
 from engine.install.state import State
 from engine.install.store import Store
+from feed.hardware.target import Target
 from tests.support.lab import stage
 from tests.support.offers import machine
 
 CURRENT = "deepseek-v4-flash-0731:ud-iq2_xxs"
+RAM_SPEED = 57 * 10**9
 
 
 @pytest.fixture
-def dry_run(cli, upstream, tmp_path):
-    """On a simulated machine whose model cache is on an empty disk of 1 TB."""
+def dry_run(cli, upstream, tmp_path, doctor_home):
+    """On a simulated machine whose model cache is on an empty disk of 1 TB, and whose RAM has a known speed."""
     upstream.publish()
     disk = tmp_path / "disk"
     disk.mkdir()
     roomy = ["sh", "-c", 'mount -t tmpfs -o size=1T none "$0" && exec "$@"', disk]
 
     def run(**described):
+        # The choice goes by expected speed, and a fresh reading would be that of the busy machine under the tests.
+        doctor_home.mkdir(parents=True, exist_ok=True)
+        processor.with_processor(Target(platform="linux-x86_64", ram=described["ram_gib"] << 30))
+        path = doctor_home / "bandwidth.json"
+        reading = replace(processor.READING.read(path), one_core=RAM_SPEED, all_cores=RAM_SPEED)
+        processor.READING.write(path, reading)
         staged = stage({"gpus": ["RTX 5070 Ti"], **described}, tmp_path)
         env = staged.env | {"HF_HUB_CACHE": str(disk)}
         done = cli("setup", "--family", "deepseek", "--dry-run", "--json", prefix=[*staged.prefix, *roomy], env=env)
         assert done.code == 0, done
+        assert processor.READING.read(path) == reading
         return done.json
 
     return run
