@@ -5,10 +5,12 @@ The bandwidth is measured, which takes a fraction of a second. `doctor check` ne
 
 import contextlib
 import os
+import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 from msgspec import Struct
@@ -24,12 +26,10 @@ from feed.hardware.target import Target
 _BYTES_A_THREAD = 64 << 20
 _LEAST_BYTES, _MOST_BYTES = 256 << 20, 2 << 30
 """The least is more than the caches that a few cores can reach."""
-_CACHES_READ = 8
-"""Where RAM is free, this many times the largest cache is read. On a server that alone can hold hundreds of MB."""
 _PASSES = 3
-# An engine also unpacks and multiplies what it reads. It gets this share of what all cores read together, or, where
-# the cores are too few to fill the bus, this share of what each reads alone.
-_BUS_SHARE, _CORE_SHARE = 0.7, 0.5
+# An engine also unpacks and multiplies what it reads. It gets this share of what the cores can read or, where they are
+# too few or too slow to fill the bus, this many times what they can read, widen and add up.
+_BUS_SHARE, _ADDING_SHARE = 0.7, 1.15
 _KEPT_SECONDS, _KEPT_IF_BUSY_SECONDS = 30 * 86400, 600
 
 
@@ -40,8 +40,9 @@ class Reading(Struct, frozen=True, kw_only=True):
     machine: str
     until: float
     """When it is to be taken again."""
-    one_core: int
     all_cores: int
+    adding: int = 0
+    """All cores again, with arithmetic on what they read. A reading without it is taken anew."""
 
 
 READING = Format(Reading, "bandwidth reading", 10_000)
@@ -52,7 +53,7 @@ def with_processor(target: Target) -> Target:
     whole = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     cores = min(whole, usable_cores() or whole)
     reading = _reading(cores, target)
-    bandwidth = reading and int(min(reading.all_cores * _BUS_SHARE, reading.one_core * cores * _CORE_SHARE))
+    bandwidth = reading and int(min(reading.all_cores * _BUS_SHARE, reading.adding * _ADDING_SHARE))
     return replace(target, core_limit=cores if cores < whole else None, ram_bandwidth=bandwidth or None)
 
 
@@ -90,16 +91,17 @@ def _reading(cores: int, target: Target) -> Reading | None:
     known = None
     with contextlib.suppress(Failure, OSError):
         known = READING.read(path)
-    if known and known.machine == machine and 0 < known.until - time.time() <= _KEPT_SECONDS and known.one_core > 0:
+    if known and known.machine == machine and 0 < known.until - time.time() <= _KEPT_SECONDS and known.adding > 0:
         return known
-    if not (size := bytes_to_read(cores, target.ram_free)):
+    size = min(max(cores * _BYTES_A_THREAD, _LEAST_BYTES), _MOST_BYTES)
+    if target.ram_free is not None and size > target.ram_free // 4:
         return None
     try:
-        one_core, all_cores, busy = _measure(cores, size)
+        all_cores, adding, busy = _measure(cores, size)
     except (MemoryError, RuntimeError):
         return None
     until = time.time() + (_KEPT_IF_BUSY_SECONDS if busy else _KEPT_SECONDS)
-    reading = Reading(machine=machine, until=until, one_core=one_core, all_cores=all_cores)
+    reading = Reading(machine=machine, until=until, all_cores=all_cores, adding=adding)
     with contextlib.suppress(Failure, OSError):
         # A file of that name that is no reading is somebody else's.
         if known or (home().is_dir() and not os.path.lexists(path)):
@@ -107,40 +109,25 @@ def _reading(cores: int, target: Target) -> Reading | None:
     return reading
 
 
-def bytes_to_read(cores: int, ram_free: int | None, root: str = "") -> int | None:
-    """Enough that they come from RAM and not from a cache, in at most a quarter of what is free."""
-    least = min(max(cores * _BYTES_A_THREAD, _LEAST_BYTES), _MOST_BYTES)
-    if ram_free is None:
-        return least
-    cache_kib = number(text(f"{root}/sys/devices/system/cpu/cpu0/cache/index3/size").removesuffix("K")) or 0
-    size = min(max(least, (cache_kib << 10) * _CACHES_READ), 2 * _MOST_BYTES, ram_free // 4)
-    return size if size >= least else None
-
-
 def _measure(cores: int, size: int) -> tuple[int, int, bool]:
-    """How fast one thread and `cores` of them read memory, and whether other programs kept them waiting."""
+    """How fast `cores` threads read memory, and add it up, and whether other programs kept them waiting."""
     with one_blas_thread():
         import numpy as np
 
     with ThreadPoolExecutor(cores) as threads:
         parts = list(threads.map(lambda _: np.ones(size // cores // 4, np.int32), range(cores)))
-        passes = [_timed(lambda: list(threads.map(np.max, parts))) for _ in range(_PASSES)]
-    # In this order, each part has left the caches since it was last read.
-    alone = min(_unhindered(*_timed(part.max), 1) for part in (parts * _PASSES)[:_PASSES])
-    # Other programs can only slow a pass, so the quickest counts.
-    seconds, worked = min(passes)
-    together = _unhindered(seconds, worked, cores)
-    return int(size / cores / alone), int(size / together), together < seconds
+        (reading, busy), (adding, still_busy) = (
+            statistics.median_low(_timed(threads.map, work, parts) for _ in range(_PASSES))
+            for work in (np.max, partial(np.sum, dtype=np.int64))
+        )
+    return int(size / reading), int(size / adding), busy or still_busy
 
 
-def _unhindered(seconds: float, worked: float, threads: int) -> float:
-    """Where the threads mostly waited for a core, the time that they had one. Windows counts that too coarsely."""
-    waited = 0 < worked < 0.6 * threads * seconds and sys.platform != "win32"
-    return worked / threads if waited else seconds
-
-
-def _timed(work: Callable[[], object]) -> tuple[float, float]:
-    """Seconds on the clock, and on all cores together."""
+def _timed(each: Callable[..., Iterable[object]], work: object, parts: Sequence[object]) -> tuple[float, bool]:
+    """Seconds, and whether the threads mostly waited for a core. Then it is the time that they had one."""
     began, worked = time.perf_counter(), time.process_time()
-    work()
-    return time.perf_counter() - began, time.process_time() - worked
+    list(each(work, parts))
+    seconds, had = time.perf_counter() - began, (time.process_time() - worked) / len(parts)
+    # Windows counts a process's time too coarsely.
+    waited = 0 < had < 0.6 * seconds and sys.platform != "win32"
+    return (had if waited else seconds), waited

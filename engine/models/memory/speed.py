@@ -20,7 +20,7 @@ _SLOWEST_CARD = 200_000_000_000
 # Cards with more memory have wider buses: each can be read about this many times a second.
 _READS_A_SECOND = 35
 # Seconds for each layer whatever its size: its kernels' starts, MLA's further ones, and a detour to the CPU and back.
-_GPU_LAYER, _LATENT_LAYER, _DETOUR = 70e-6, 85e-6, 300e-6
+_GPU_LAYER, _LATENT_LAYER, _DETOUR = 70e-6, 50e-6, 180e-6
 _CPU_LAYER = 60e-6
 # Attention on a CPU is bound by arithmetic, however small the cache: this many bytes' time for each token attended to
 # and each value of the model's width.

@@ -30,7 +30,7 @@ def dry_run(cli, upstream, tmp_path, doctor_home):
         doctor_home.mkdir(parents=True, exist_ok=True)
         processor.with_processor(Target(platform="linux-x86_64", ram=described["ram_gib"] << 30))
         path = doctor_home / "bandwidth.json"
-        reading = replace(processor.READING.read(path), one_core=RAM_SPEED, all_cores=RAM_SPEED)
+        reading = replace(processor.READING.read(path), all_cores=RAM_SPEED, adding=RAM_SPEED)
         processor.READING.write(path, reading)
         staged = stage({"gpus": ["RTX 5070 Ti"], **described}, tmp_path)
         env = staged.env | {"HF_HUB_CACHE": str(disk)}

@@ -71,16 +71,19 @@ def test_the_cores_are_bounded_by_every_cgroup_above(tmp_path, group, files, mos
     assert processor.usable_cores(str(tmp_path)) == min(most, len(os.sched_getaffinity(0)))
 
 
+def test_the_bandwidth_is_not_measured_in_more_than_a_quarter_of_the_free_ram():
+    assert processor.with_processor(Target(platform="linux-x86_64", ram_free=1000 << 20)).ram_bandwidth is None
+
+
 @pytest.mark.parametrize(
-    ("cache", "free_gib", "read_mib"),
-    [("32768K", 100, 1024), ("266240K", 100, 2080), ("266240K", 8, 2048), ("999999K", 100, 4096), ("", 8, 1024)],
+    ("all_cores", "adding", "counted"), [(50, 100, 35), (80, 40, 46)], ids=["a desktop's bus", "a server's slow cores"]
 )
-def test_the_bandwidth_is_measured_on_far_more_than_a_cache_holds(tmp_path, cache, free_gib, read_mib):
-    folder = tmp_path / "sys/devices/system/cpu/cpu0/cache/index3"
-    folder.mkdir(parents=True)
-    (folder / "size").write_text(cache)
-    assert processor.bytes_to_read(16, free_gib << 30, str(tmp_path)) == read_mib << 20
-    assert processor.bytes_to_read(16, 3 << 30, str(tmp_path)) is None
+def test_the_bandwidth_is_bound_by_the_bus_or_by_the_cores(doctor_home, all_cores, adding, counted):
+    doctor_home.mkdir(parents=True, exist_ok=True)
+    path, target = doctor_home / "bandwidth.json", Target(platform="linux-x86_64")
+    processor.with_processor(target)
+    path.write_bytes(to_json(replace(processor.READING.read(path), all_cores=all_cores * 10**9, adding=adding * 10**9)))
+    assert processor.with_processor(target).ram_bandwidth == pytest.approx(counted * 10**9)
 
 
 def test_the_bandwidth_is_measured_once_and_again_when_it_is_old(doctor_home):
@@ -92,5 +95,7 @@ def test_the_bandwidth_is_measured_once_and_again_when_it_is_old(doctor_home):
     assert processor.with_processor(target).ram_bandwidth == 700
     path.write_bytes(to_json(replace(slow, until=time.time() - 1)))
     assert processor.with_processor(target).ram_bandwidth > 10**8
+    path.write_bytes(to_json(slow).replace(b'"adding"', b'"one_core"'))
+    assert (processor.with_processor(target).ram_bandwidth > 10**8, "adding" in path.read_text()) == (True, True)
     path.write_text("my own notes")
     assert (processor.with_processor(target).ram_bandwidth > 10**8, path.read_text()) == (True, "my own notes")
