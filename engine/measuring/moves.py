@@ -39,14 +39,14 @@ def moves(plan: MemoryPlan, cores: int, logical_cores: int, *, lossy: bool) -> I
         yield Move("the experts in use cached on the GPU", Settings(expert_cache_mib=FITTED))
     if plan.kind == "layers-on-cpu" and not now.cpu_dense_layers:
         yield Move("only feed-forward on the CPU", Settings(cpu_dense_layers=FITTED))
-    if on_gpu and larger:
-        yield _batch_of(larger[0])
     # Beside layers on the CPU, picking a token takes too little of the time to matter.
     if on_gpu and plan.kind != "layers-on-cpu" and not now.gpu_sampling:
         yield Move("tokens picked on the GPU", Settings(gpu_sampling=True))
     # Slots that share a long cache get a slower kernel for attention.
     if (now.slots or 1) > 1:
         yield Move("one request at a time", Settings(slots=1))
+    if on_gpu and larger:
+        yield _batch_of(larger[0])
     if on_cpu:
         # Memory, not arithmetic, bounds an answer, and a thread that shares its core holds up all the others.
         for count in (threads * 3 // 4, logical_cores, cores):

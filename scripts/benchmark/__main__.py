@@ -53,7 +53,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--torch-python", default=sys.executable, help="For check-gpu: a Python that has PyTorch.")
     parser.add_argument("--engine", type=Path, help="For serving: the folder of a current CUDA llama-server.")
     parser.add_argument("--cases", nargs="+", choices=serving_rows.CASES, help="For serving: shape and GiB left free.")
-    parser.add_argument("--minutes", type=float, default=3, help="For serving: the time of each tune.")
+    each_tune = "For serving: the time of each tune, or one on 12 GiB and one on 24."
+    parser.add_argument("--minutes", type=float, nargs="+", default=[3], help=each_tune)
     parser.add_argument("--tuned", nargs="*", choices=serving_rows.CASES, help="For serving: tune only these cases.")
     options = parser.parse_args()
     options.rows = [row for name in options.rows or ["cpu"] for row in GROUPS.get(name, [name])]

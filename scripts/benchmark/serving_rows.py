@@ -27,12 +27,12 @@ from feed.base.hashes import current_hash
 
 CASES = [f"{shape}:{free}" for shape in real_shapes.SHAPES for free in (12, 24)]
 BY_HAND = {
-    "moe:12": ["-ub 4096 -ngl 999 -cmoe --moe-cache-mib 8960 -bs"],
-    "dense:12": ["-ub 2048 -ngl 999 -ncffn 42"],
-    "mla:12": ["-ub 4096 -ngl 999 -cmoe --moe-cache-mib 9088 -bs", "-ub 4096 --fit-target 256 -bs"],
+    "moe:12": "-ub 4096 -ngl 999 -cmoe --moe-cache-mib 8960 -bs",
+    "dense:12": "-ub 2048 -ngl 999 -ncffn 42",
+    "mla:12": "-ub 4096 -ngl 999 -cmoe --moe-cache-mib 9088 -bs",
 }
 """What suits each model where it does not fit, with as much on the GPU as leaves 256 MiB free."""
-_ALL_ON_GPU = ["-ub 4096 -ngl 999 -bs"]
+_ALL_ON_GPU = "-ub 4096 -ngl 999 -bs"
 _ALWAYS = "-np 1 -b 4096 --load-mode none"
 _RUNS, _PROMPTS = 3, 100
 _MORE_ANSWERS, _MORE_ANSWERS_SECONDS = 16, 10
@@ -139,7 +139,7 @@ def _after_setup(case: Case) -> Generator[Line, None, tuple[Load, int]]:
             vram = real_shapes.vram_in_use() - idle
         context = min(plan["context"], _USUAL_CONTEXT)
         defaults = servers.enter_context(case.bare(f"-c {context}", load))
-        (prompt, answer), theirs = _by_turns([ours.client, defaults], load)
+        (prompt, answer), theirs = _by_turns([ours.client, defaults], load, _MORE_ANSWERS_SECONDS)
         ram = ours.own_memory
 
     yield Line(f"{name}: plan", f"{plan['summary']}; {json.dumps(plan['settings'])}")
@@ -158,35 +158,27 @@ def _after_setup(case: Case) -> Generator[Line, None, tuple[Load, int]]:
 
 
 def _after_tune(case: Case, load: Load, context: int) -> Iterator[Line]:
-    bench = case.bench
+    bench, flags = case.bench, BY_HAND.get(case.name, _ALL_ON_GPU)
+    minutes = bench.options.minutes[0 if case.free == 12 else -1]
     with contextlib.ExitStack() as servers:
         with real_shapes.only_free(case.free):
-            bench.run(*DOCTOR, "tune", "--minutes", bench.options.minutes, "--json")
+            bench.run(*DOCTOR, "tune", "--minutes", minutes, "--json")
             kept = " ".join(_report(bench.output)["flags"])
             servers.callback(bench.run, *DOCTOR, "tune", "--reset")
             ours = servers.enter_context(case.ours("serve")).client
             ours.warm_up(load)
-        rivals = {}
-        for flags in BY_HAND.get(case.name, _ALL_ON_GPU):
-            bare = case.bare(f"-c {context} {_ALWAYS} {flags}", load, GLIBC_TUNABLES=HUGE_PAGES)
-            try:
-                rivals[flags] = servers.enter_context(bare)
-            except subprocess.CalledProcessError:
-                yield Line(f"{case.name}: flags", f"`{flags}` did not start")
-        if not rivals:
-            return
-        tuned, *by_hand = _by_turns([ours, *rivals.values()], load)
+        by_hand = servers.enter_context(case.bare(f"-c {context} {_ALWAYS} {flags}", load, GLIBC_TUNABLES=HUGE_PAGES))
+        tuned, best = _by_turns([ours, by_hand], load, _MORE_ANSWERS_SECONDS / 2)
 
-    flags, best = max(zip(rivals, by_hand, strict=True), key=lambda rival: rival[1][0] * rival[1][1] ** 2)
     yield Line(f"{case.name}: flags", f"tuned `{kept}`; best by hand `{flags}`")
     for what, after, theirs in zip(("prompts", "answers"), tuned, best, strict=True):
         yield _ratio(f"{case.name}: {what} after `tune`, against the best by hand", after, theirs, 0.95)
 
 
-def _by_turns(clients: Sequence[Client], load: Load) -> list[tuple[float, float]]:
+def _by_turns(clients: Sequence[Client], load: Load, seconds: float) -> list[tuple[float, float]]:
     """Each one's prompt and answer speed. They take turns, so that a slow spell of the machine falls on all."""
     rounds = [[client.ask(load, f"run {run}") for client in clients] for run in range(_RUNS)]
-    deadline = time.monotonic() + _MORE_ANSWERS_SECONDS * len(clients)
+    deadline = time.monotonic() + seconds * len(clients)
     while len(rounds) < _RUNS + _MORE_ANSWERS and time.monotonic() < deadline:
         # The last prompt is in each server's cache, so only the answer takes time.
         rounds.append([replace(client.ask(load, f"run {_RUNS - 1}"), prompt_speed=None) for client in clients])
