@@ -4,7 +4,6 @@ Its wording, the stage that failed, the usual cause of such a failure and the kn
 vote. The weights are those that named most causes in the kept logs, with each log's own signs left out.
 """
 
-import re
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -34,7 +33,6 @@ _ALONE, _ALONE_IF_WARNED, _ALONE_AT_END = 0.4, 0.5, 0.2
 """The score that a line needs where none reports a failure."""
 _ONLY_AT_A_START = ("loader", "package", "cpu")
 _NOT_ON_A_MAC = ("driver", "device", "container", "jit", "gpu", "rocm")
-_APP = re.compile(r"ollama|koboldcpp|LM Studio|vLLM|LocalAI|GPT4All|llamafile")
 
 
 def refined(weighed: Sequence[Weighed], evidence: Evidence) -> list[Weighed]:
@@ -133,9 +131,5 @@ def _fitting(evidence: Evidence) -> list[Likeness]:
 
 
 def _of_another_app(sign: Sign, evidence: Evidence) -> bool:
-    """Its meaning speaks of one app's parts, and the log is another's."""
-    named, shown = _APP.search(sign.summary), evidence.run.app_shown
-    if not (named and shown):
-        return False
-    name = named[0].lower()
-    return name.replace(" ", "-") != shown.value and name not in shown.source.text.lower()
+    shown = evidence.run.app_names
+    return bool(sign.app and shown) and sign.app not in shown

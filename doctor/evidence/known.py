@@ -27,6 +27,7 @@ Option = Literal[
     "eager",
 ]
 Flaw = Literal["garbage", "loop", "template"]
+Witness = Literal["installer", "plan"]
 Stage = Literal["linking", "fetching", "reading", "compiling"]
 
 
@@ -64,6 +65,8 @@ class Run(Struct, frozen=True, kw_only=True):
     app: App | None = None
     app_shown: Fact[App] | None = None
     """By a line of its log."""
+    app_names: frozenset[str] = frozenset()
+    """That app, and any other that the same line names, such as one that embeds it."""
     engine: str | None = None
     """The name that advisories know it by, which tells the forks of llama.cpp apart."""
     version: Fact[str] | None = None
@@ -122,6 +125,8 @@ class Run(Struct, frozen=True, kw_only=True):
     cpus: Fact[int] | None = None
     """Logical ones."""
     gpus_seen: Fact[int] | None = None
+    gpus_seen_by: Witness | None = None
+    """ollama's install script or its plan for a load, which may say that there is none where there is one."""
     integrated: Fact[str] | None = None
     """A processor's own graphics, which it uses though the machine has a card."""
     vram: Fact[int] | None = None
@@ -144,6 +149,8 @@ class Run(Struct, frozen=True, kw_only=True):
     """All of them. A mapped file may count whole as the CPU's, so this is better than their sum."""
     cpu_share: Fact[float] | None = None
     """From 0 to 1, where the app gives only that."""
+    assigned: bool = False
+    """That share is counted from the devices that the engine gave its layers, and is no plan."""
     estimated: bool = False
     """That share is worked out from the memory that the process holds, and is nearer a bound than a measure."""
     kv_bytes: Fact[int] | None = None
@@ -183,6 +190,8 @@ class Evidence(Struct, frozen=True, kw_only=True):
     gpus: tuple[Fact[Device], ...] = ()
     """One of each kind. The arch is empty where only the maker is known."""
     gpu_count: int | None = None
+    vram_at_most: Fact[int] | None = None
+    """The most that a card of the first one's class is sold with."""
     toolkit: Fact[Version] | None = None
     run: Run = Run()
     signs: tuple[Sighting, ...] = ()

@@ -12,6 +12,8 @@ from feed.base.findings import FindingId
 Confidence = Literal["certain", "likely", "possible"]
 Blame = Literal["machine", "package", "model", "engine", "settings", "unknown"]
 Task = Literal["compiling", "conversion"]
+Product = Literal["ollama", "koboldcpp", "lm-studio", "vllm", "localai", "gpt4all", "llamafile"]
+Search = Literal["rocm", "ollama-for-nvidia"]
 Progress = Literal["serves-soon", "runs", "runs-its-only-model", "runs-by-itself"]
 CIRCUMSTANCES = (
     *("small-board", "old-cpu", "ram-size", "model-size", "musl", "large-pages"),
@@ -60,6 +62,7 @@ class Case(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     rivals: tuple[FindingId, ...] | None = None
     advice: str | None = None
     blame: Blame | None = None
+    search: Search | None = None
 
     def narrow(self, sign: "Sign") -> "Sign":
         fields = {name: each for name, each in asdict(self).items() if name not in ("line", "value")}
@@ -87,6 +90,10 @@ class Sign(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Its last lines count, and not its first: a run may slow down as it goes."""
     task: Task | None = None
     """Only that task prints it. The table that it stands in says so."""
+    app: Product | None = None
+    """Its summary speaks of that app's parts, so it is no guess for another's log."""
+    search: Search | None = None
+    """Whose search for a GPU found none, where that is not a CUDA program's or nvidia-smi's."""
     past_once: Progress | None = None
     """What shows that the program got over it, so that it is only a warning."""
     topic: str | None = None
@@ -115,6 +122,11 @@ class Sighting(Struct, frozen=True):
     raised: bool = False
     """It is the text of an exception."""
     case: Case | None = None
+
+    @property
+    def narrowed(self) -> Sign:
+        """The sign, as the case that fits reads it."""
+        return self.case.narrow(self.sign) if self.case else self.sign
 
 
 class Suspect(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import get_args
 
 import pytest
 
@@ -11,6 +12,7 @@ from doctor.evidence.log.noise import is_noise
 from doctor.evidence.log.patterns import alternatives, says
 from doctor.evidence.log.read import read_log
 from doctor.evidence.log.tables import tables
+from doctor.evidence.signs import Product
 from tests.support.materials import FIXTURES
 
 TABLES = tables()
@@ -58,6 +60,12 @@ def test_topics_and_advice_exist():
     narrowed = [case.narrow(sign) for sign in TABLES.sign for case in sign.cases]
     advised = (*TABLES.sign, *TABLES.wording, *TABLES.part, *narrowed)
     assert {row.advice or row.id for row in advised} <= table().entries.keys()
+
+
+def test_a_sign_that_speaks_of_an_app_is_marked_as_its():
+    for sign in (*TABLES.sign, *TABLES.wording):
+        named = [app for app in get_args(Product) if re.search(app.replace("-", " "), sign.summary, re.I)]
+        assert sign.app in (named or [None]), sign.summary
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """A model that the card cannot hold, so that asking for all of its layers would fail."""
 
-import re
-
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
@@ -14,8 +12,6 @@ _ASKS_FOR_ALL = {
     "cpu.not-asked-or-unable": "cpu.too-large-or-unable",
     "cpu.on-purpose": "cpu.on-purpose-too-large",
 }
-_GEFORCE = re.compile(r"\b[RG]TX ?[1-5]0([5-9])0")
-_MOST_OF_A_90, _MOST_OF_THE_OTHERS = 32 << 30, 16 << 30
 
 
 def heeded(lead: Lead, evidence: Evidence) -> Lead:
@@ -36,13 +32,10 @@ def weights_by_name(run: Run) -> Fact[int] | None:
 
 
 def _room(evidence: Evidence) -> Fact[int] | None:
-    """Where the log gives no size, the most that a GeForce of that class is sold with."""
+    """What a card's name says of its size counts only where there is no other card."""
     run = evidence.run
     if shown := run.vram or run.vram_free:
         return shown
     if len(evidence.gpus) != 1 or (evidence.gpu_count or 1) > 1:
         return None
-    source = evidence.gpus[0].source
-    if run.vram_named or not (card := _GEFORCE.search(source.text)):
-        return run.vram_named
-    return Fact(_MOST_OF_A_90 if card[1] == "9" else _MOST_OF_THE_OTHERS, source)
+    return run.vram_named or evidence.vram_at_most

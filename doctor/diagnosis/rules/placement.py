@@ -100,7 +100,7 @@ def _shows_no_gpu(run: Run) -> tuple[Source, ...]:
     """The other apps load no back end for a GPU once they are told to use none."""
     unloaded = run.backends_loaded if run.lacks_backend and run.app in ("llama.cpp", "llama-cpp-python") else None
     unseen = run.gpus_seen if run.gpus_seen and not run.gpus_seen.value else None
-    if unseen and run.app == "ollama" and "offload" in unseen.source.text:
+    if unseen and run.app == "ollama" and run.gpus_seen_by == "plan":
         # Its plan says so for `num_gpu` 0 too.
         unseen = None
     return cite(unseen, run.backends_built if _built_without_gpu(run) else None, unloaded)
@@ -158,7 +158,7 @@ def _why_on_cpu(evidence: Evidence) -> Lead:
         if run.context and run.context.value > _HUGE_CONTEXT:
             summary = f"The whole model runs on the CPU, perhaps as its context of {run.context.value} leaves no room."
             return replace(lead, confidence="possible", summary=summary, advice="cpu.context", blame="settings")
-        if run.app == "ollama" and "assigned to device" in run.cpu_share.source.text:
+        if run.app == "ollama" and run.assigned:
             summary = f"ollama's runner put every layer on the CPU. {_NO_BACK_END}"
             return replace(lead, confidence="possible", summary=summary, advice="cpu.runner")
         summary = "The whole model runs on the CPU: the engine finds no GPU that it can use, or none with room."

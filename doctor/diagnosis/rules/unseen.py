@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.rules import facts, ollama
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.evidence.known import Evidence
+from doctor.evidence.known import Evidence, Run
 from doctor.evidence.signs import Depth
 from feed.hardware import lookup
 
@@ -24,7 +24,7 @@ def with_reason(lead: Lead, evidence: Evidence) -> Lead:
         return because("Most often, PyTorch's build for the CPU was installed.")
     if evidence.probed:
         return lead
-    if (smi := evidence.shown("smi")) and _only_the_installer(evidence):
+    if (smi := evidence.shown("smi")) and _only_the_installer(run):
         summary = "ollama's install script finds no GPU, though nvidia-smi lists one. The server looks for itself."
         return Lead(
             "engine.bug",
@@ -71,12 +71,10 @@ def newer_toolkit(evidence: Evidence) -> Lead | None:
     return Lead("driver.too-old", Depth.SLOW, "likely", summary, (toolkit.source, *evidence.shown("cuda")))
 
 
-def _only_the_installer(evidence: Evidence) -> bool:
+def _only_the_installer(run: Run) -> bool:
     """Nothing but ollama's install script says that there is no GPU."""
-    run = evidence.run
-    lines = [line for each in evidence.signs if each.sign.topic == "no-gpu-seen" for line in each.sources]
     placed = run.layers or run.cpu_share or run.gpu_bytes or run.backends_loaded
-    return bool(lines) and not placed and all("CPU-only mode" in line.text for line in lines)
+    return run.gpus_seen_by == "installer" and not placed
 
 
 def _usual(evidence: Evidence) -> str:

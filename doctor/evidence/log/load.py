@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from doctor.evidence.known import Fact, Layers, Run
+from doctor.evidence.known import Fact, Layers, Run, Witness
 from doctor.evidence.log import harmless, prose
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.program import number_in, shown_by
@@ -99,6 +99,9 @@ _CPU_GRAPH = r"graph splits(?: \(measure\):| =) 1<EOL>"
 _ASSIGNED = r"layer (\d+) assigned to device (\w+)"
 _LISTING = r"<BOL>Available devices:"
 _LISTED = rf"<BOL>(?:{harmless.GPU_DEVICE}): .*MiB"
+# Among the lines that say that there is no GPU.
+_OF_THE_INSTALLER = r"CPU-only mode"
+_OF_THE_PLAN = r"offload"
 
 _PATTERNS = (
     *(_OFFLOADED, _PLANNED, _WEIGHTS, _CACHE, _PLANNED_CACHE, _MODEL_SIZE, _CONTEXT, _SLOTS, _PS, _PS_JSON, _ASKED),
@@ -130,6 +133,7 @@ def with_load(run: Run, log: Log, signs: Sequence[Sighting]) -> Run:
         run,
         gpu_wanted=next((Fact(True, source) for source in wanted + empty_list), None),
         gpus_seen=Fact(0, unseen[0]) if unseen else None,
+        gpus_seen_by=_witness(not_found),
         loading=shown_by(log.last(_BEGUN)),
         layers_asked=_asked(run, load),
         experts_on_cpu=next((Fact(True, hit.source) for hit in prose.stated(log[_EXPERTS])), None),
@@ -173,6 +177,13 @@ class _Load:
         hits = [hit for hit in self.log[pattern] if words in hit.words]
         later = [hit for hit in self.later(pattern) if words in hit.words]
         return later or [hit for hit in hits if self._start < hit.line < self._line]
+
+
+def _witness(not_found: Sequence[Sighting]) -> Witness | None:
+    remarks = [line for each in not_found if each.sign.topic == "no-gpu-seen" for line in each.sources]
+    if remarks and all(says(_OF_THE_INSTALLER, line.text) for line in remarks):
+        return "installer"
+    return "plan" if not_found and says(_OF_THE_PLAN, not_found[0].sources[0].text) else None
 
 
 def _layers(hit: Hit) -> Layers:
@@ -301,7 +312,8 @@ def _with_share(run: Run, load: _Load) -> Run:
     if not share and log[_SMI_USED] and all(int(hit.value) < _IDLE_CARD for hit in log[_SMI_USED]):
         # The planner meant the model for a GPU that holds nothing.
         run = replace(run, gpu_bytes=Fact(0, log[_SMI_USED][0].source))
-    return replace(run, cpu_share=Fact(share, source), context=Fact(int(context), source) if context else run.context)
+    run = replace(run, cpu_share=Fact(share, source), assigned=says(_ASSIGNED, source.text))
+    return replace(run, context=Fact(int(context), source)) if context else run
 
 
 def _left_out(log: Log) -> Fact[float] | None:

@@ -24,6 +24,8 @@ _A_REQUIREMENT = (
     r"minimum|requires|at least|or (?:higher|greater|above|later)|must |Radeon|Instinct|library=(?:Vul|Met)"
 )
 _PRODUCT = r"\b((?:Quadro\x20)?[RG]TX\x20?(?:PRO\x20|A)?\d\d\d\d?M?(?:\x20Ada)?|Tesla\x20[A-Z]\d+|[AHBV][12]00|GB10)\b"
+_GEFORCE = re.compile(r"\b[RG]TX ?[1-5]0([5-9])0")
+_MOST_OF_A_90, _MOST_OF_THE_OTHERS = 32 << 30, 16 << 30
 # AMD's chips, as a device's own line names them. Lists of what a build supports do not count.
 _RADEON = (
     r"\b(RX\x20?\d\d\d\d?[MS]?|Radeon(?:\(TM\))?\x20(?:VII|\d\d\d\d?[MS])|MI\d\d\d?)\b"
@@ -186,6 +188,7 @@ def machine_in(log: Log) -> Evidence:
         probed=False,
         gpus=gpus,
         gpu_count=max(counts) or None,
+        vram_at_most=_most_memory(gpus[0]) if gpus else None,
         toolkit=version_in(log[_TOOLKIT]),
         slowdown=speeds.slowdown(log),
         sources={name: hit.source for name, hit in shown.items() if hit} | ({"cuda": cuda.source} if cuda else {}),
@@ -250,6 +253,12 @@ def _gpus(log: Log, nvidia_driver: list[Hit]) -> tuple[Fact[Device], ...]:
         if log[_SYSTEMS["macos"]] and log[_ARM] and not (log[_SYSTEMS["windows"]] or log[_CONTAINER]):
             makers = {"apple": log[_ARM]}
     return (*gpus, *(Fact(Device(vendor=vendor, arch=""), hits[0].source) for vendor, hits in makers.items() if hits))
+
+
+def _most_memory(gpu: Fact[Device]) -> Fact[int] | None:
+    if not (card := _GEFORCE.search(gpu.source.text)):
+        return None
+    return Fact(_MOST_OF_A_90 if card[1] == "9" else _MOST_OF_THE_OTHERS, gpu.source)
 
 
 def _radeons(log: Log) -> list[Fact[Device]]:

@@ -11,7 +11,7 @@ from doctor.evidence.log.machine import version_in
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.scan import QUOTA, Hit, Log
 from doctor.evidence.log.tables import cues
-from doctor.evidence.signs import Sighting
+from doctor.evidence.signs import Product, Sighting
 from feed.base.failures import BadInput
 from feed.hardware.spellings import parse_archs
 
@@ -180,6 +180,7 @@ def program_in(log: Log, signs: Sequence[Sighting], system: str) -> Run:
     return Run(
         app=app,
         app_shown=shown,
+        app_names=_app_names(shown),
         timed=shown_by(timed),
         speed=Fact(float(speeds[-1]), timed.source) if timed and speeds else None,
         flaw=answers.flaw_in(log),
@@ -215,6 +216,13 @@ def _app(log: Log) -> Fact[App] | None:
     if port and not log[_SERVER_START] and not (found and found.value in ("koboldcpp", "lm-studio")):
         return Fact("ollama", port.source)
     return found
+
+
+def _app_names(shown: Fact[App] | None) -> frozenset[str]:
+    if not shown:
+        return frozenset()
+    line = shown.source.text.lower()
+    return frozenset((shown.value, *(name for name in get_args(Product) if name.replace("-", " ") in line)))
 
 
 def shown_by(hit: Hit | None) -> Fact[bool] | None:

@@ -14,18 +14,18 @@ from feed.hardware import lookup
 
 
 def no_device(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
-    host = evidence.machine.host
+    host, search = evidence.machine.host, sighting.narrowed.search
     radeon = evidence.vendor == "amd" or evidence.shown("rocm-listed")
-    if "nvidia devices" in lead.sources[0].text and (radeon or _gpu_in_use(evidence)):
+    if search == "ollama-for-nvidia" and (radeon or _gpu_in_use(evidence)):
         # ollama asks NVIDIA's library on any machine that has one.
         return None
-    if evidence.vendor == "amd" or re.search(r"ROCm-capable|\bHIP|hipError|Tensile", lead.sources[0].text):
+    if evidence.vendor == "amd" or search == "rocm":
         return _no_device_for_rocm(lead, evidence)
     if host.wsl:
         return _no_device_in_wsl(lead, evidence)
     if in_vm := _in_a_vm(lead, evidence):
         return in_vm
-    if "nvidia devices" in lead.sources[0].text and not (host.container or evidence.shown("smi", "suspend")):
+    if search == "ollama-for-nvidia" and not (host.container or evidence.shown("smi", "suspend")):
         # ollama's log names any variable that would hide the GPU.
         summary = "The driver's library loads, and finds no GPU: its kernel module does not drive the card."
         lead = replace(lead, id="driver.not-loaded", summary=summary, rivals=("container.no-gpu", "device.hidden"))

@@ -43,7 +43,7 @@ def together(weighed: Sequence[Weighed], evidence: Evidence) -> Iterator[Lead]:
 
 
 def _weigh(sighting: Sighting, evidence: Evidence) -> Lead | None:
-    sign = sighting.case.narrow(sighting.sign) if sighting.case else sighting.sign
+    sign = sighting.narrowed
     summary, depth = sign.summary.replace("{}", sighting.value), Depth[sign.depth.upper()]
     lead = Lead(sign.id, depth, sign.confidence, summary, sighting.sources, sign.rivals, sign.advice, blame=sign.blame)
     if sighting.voice == "guessed":
