@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import ollama, unseen, usual, visibility
+from doctor.diagnosis.rules import ollama, unseen, visibility
 from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.evidence.known import Evidence, Run
 from doctor.evidence.signs import Depth
@@ -132,8 +132,7 @@ def _why_on_cpu(evidence: Evidence) -> Lead:
         summary = "The engine finds no GPU that it can use, and runs on the CPU."
         lead = replace(lead, confidence="likely", summary=summary, sources=cite(run.gpus_seen, run.torch))
         lead = replace(lead, rivals=("container.no-gpu",) if evidence.machine.host.container else ())
-        found = unseen.with_reason(lead, evidence)
-        return found if found != lead or evidence.probed else usual.unseen(lead, evidence)
+        return unseen.with_reason(lead, evidence)
     if run.layers and not run.layers.value.on_gpu and not run.lacks_backend:
         if run.app == "ollama" or (run.context_that_fits is not None and not _fits_now(run)):
             judge = "ollama" if run.app == "ollama" else "The engine"

@@ -2,14 +2,25 @@
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import facts, ollama
+from doctor.diagnosis.rules import facts, ollama, usual
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.evidence.known import Evidence, Run
+from doctor.evidence.known import App, Evidence, Run
 from doctor.evidence.signs import Depth
 from feed.hardware import lookup
 
 _WITH_THEIR_OWN_RUNTIME = ("ollama", "koboldcpp", "lm-studio")
 _ANY_MINOR_SINCE = (11, 0)  # from here on, a driver runs what any toolkit of its major version has built
+_NO_DRIVER = "its back end does not reach the driver, or is for another maker's GPU"
+_BY_APP: dict[App | None, str] = {
+    "ollama": "its libraries for the GPU are missing, or the driver is too old or was not ready",
+    "llama.cpp": _NO_DRIVER,
+    "koboldcpp": _NO_DRIVER,
+    "lm-studio": "the CPU's runtime is selected, or the GPU's is damaged or does not start with this driver",
+    "llama-cpp-python": usual.PLAIN_INSTALL,
+    "pytorch": "the driver is too old for this build of PyTorch, or is out of its reach",
+    "vllm": "the driver is out of its reach, or this build is for another maker's GPU",
+    None: "its PyTorch or its engine is a build for the CPU, or the driver is out of its reach",
+}
 
 
 def with_reason(lead: Lead, evidence: Evidence) -> Lead:
@@ -50,7 +61,12 @@ def with_reason(lead: Lead, evidence: Evidence) -> Lead:
     if have and have < (12, 0) and not run.cuda:
         lead = because(f"The driver supports only CUDA {lookup.dotted(have)}, which is too old for current builds.")
         return replace(lead, sources=(*lead.sources, *evidence.shown("cuda")), advice="cpu.old-driver")
-    return because(_usual(evidence))
+    return with_usual_reason(lead, evidence)
+
+
+def with_usual_reason(lead: Lead, evidence: Evidence) -> Lead:
+    reason = _usual_reason(evidence)
+    return replace(lead, summary=f"{lead.summary} Most often {reason}.") if reason else lead
 
 
 def newer_toolkit(evidence: Evidence) -> Lead | None:
@@ -77,17 +93,21 @@ def _only_the_installer(run: Run) -> bool:
     return run.gpus_seen_by == "installer" and not placed
 
 
-def _usual(evidence: Evidence) -> str:
+def _usual_reason(evidence: Evidence) -> str | None:
+    run = evidence.run
     if evidence.machine.host.container:
-        return "Most often the container was not given the GPU, or has lost it."
+        return "the container was not given the GPU, or has lost it"
+    if run.app == "vllm":
+        # Its usual build is for NVIDIA's GPUs alone, whatever the machine has.
+        return _BY_APP["vllm"]
     if evidence.system == "macos":
-        return "Most often this is an Intel Mac, or an x86 build under Rosetta."
+        return "this is an Intel Mac, or an x86 build under Rosetta"
     if evidence.vendor == "amd":
-        return "Most often ROCm does not serve this Radeon, or the build lacks ROCm's libraries."
+        return "ROCm does not serve this Radeon, or the build lacks ROCm's libraries"
     if evidence.vendor == "intel":
-        return "Most often its back end for Intel's GPUs is missing or switched off."
-    if evidence.vendor == "nvidia" and evidence.run.app == "ollama":
-        return "Most often its CUDA libraries are missing, or the driver was not ready when the server started."
-    if evidence.run.app == "llama.cpp" and not evidence.run.backends_loaded:
-        return "Most often the build has no back end for it."
-    return ""
+        return "its back end for Intel's GPUs is missing or switched off"
+    if evidence.vendor == "nvidia" and run.app == "ollama":
+        return "its CUDA libraries are missing, or the driver was not ready when the server started"
+    if run.app == "llama.cpp" and not run.backends_loaded:
+        return "the build has no back end for it"
+    return _BY_APP.get(run.app)

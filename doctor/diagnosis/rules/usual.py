@@ -12,26 +12,15 @@ _MOST_LAYERS = 80  # few models have more
 _BACKENDS = {"vulkan": "Vulkan", "sycl": "SYCL", "opencl": "OpenCL", "hip": "ROCm", "metal": "Metal", "cuda": "CUDA"}
 _USUAL_BACKENDS = {"nvidia": "CUDA", "amd": "ROCm or Vulkan", "apple": "Metal", "intel": "SYCL or Vulkan"}
 _LESS_TUNED = ("Vulkan", "SYCL", "OpenCL")
-_PLAIN_INSTALL = "it was built without a GPU back end, as by a plain `pip install`"
-_NO_DRIVER = "its back end does not reach the driver, or is for another maker's GPU"
+PLAIN_INSTALL = "it was built without a GPU back end, as by a plain `pip install`"
 _ON_CPU: dict[App | None, str] = {
     "ollama": "its libraries for the GPU are missing or do not load, or the model does not fit",
     "llama.cpp": "the build has no back end for the GPU, or too few layers are asked for",
     "koboldcpp": "no back end for the GPU is chosen, or too few layers are asked for",
     "lm-studio": "the CPU's runtime is selected, or the GPU's does not start, or the model does not fit",
-    "llama-cpp-python": f"{_PLAIN_INSTALL}, or `n_gpu_layers` is unset",
+    "llama-cpp-python": f"{PLAIN_INSTALL}, or `n_gpu_layers` is unset",
     "pytorch": "PyTorch's build for the CPU was installed, or the model was not moved to the GPU",
     None: "its PyTorch or its engine is a build for the CPU",
-}
-_UNSEEN: dict[App | None, str] = {
-    "ollama": "its libraries for the GPU are missing, or the driver is too old or was not ready",
-    "llama.cpp": _NO_DRIVER,
-    "koboldcpp": _NO_DRIVER,
-    "lm-studio": "the CPU's runtime is selected, or the GPU's is damaged or does not start with this driver",
-    "llama-cpp-python": _PLAIN_INSTALL,
-    "pytorch": "the driver is too old for this build of PyTorch, or is out of its reach",
-    "vllm": "the driver is out of its reach, or this build is for another maker's GPU",
-    None: "its PyTorch or its engine is a build for the CPU, or the driver is out of its reach",
 }
 
 
@@ -44,17 +33,10 @@ def on_cpu(lead: Lead, evidence: Evidence) -> Lead:
         few = "" if run.layers_asked else ", or too few layers are asked for"
         return _adding(lead, f"the model and its context do not fit in the GPU's memory{few}")
     if run.app == "llama-cpp-python" and run.layers_asked:
-        return _adding(lead, _PLAIN_INSTALL)
+        return _adding(lead, PLAIN_INSTALL)
     if run.app == "llama.cpp" and run.layers_asked:
         return _adding(lead, "the build has no back end for the GPU, or the model and its context do not fit")
     return _adding(lead, _ON_CPU.get(run.app))
-
-
-def unseen(lead: Lead, evidence: Evidence) -> Lead:
-    """The same, where it has looked for a GPU and found none."""
-    if evidence.machine.host.container:
-        return _adding(lead, "the container was not given the GPU, or has lost it")
-    return _adding(lead, _UNSEEN.get(evidence.run.app))
 
 
 def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:

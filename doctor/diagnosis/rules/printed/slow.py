@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import placement, usual
+from doctor.diagnosis.rules import placement, unseen, usual
 from doctor.diagnosis.rules.leads import Lead, Weigher
 from doctor.evidence.known import Evidence
 from doctor.evidence.signs import Depth, Sighting
@@ -24,7 +24,7 @@ def _without_gpu(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | N
 
 def _no_platform(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
     """One process of several may say so, and the server start all the same."""
-    return replace(lead, severity="warning") if evidence.finished else usual.unseen(lead, evidence)
+    return replace(lead, severity="warning") if evidence.finished else unseen.with_usual_reason(lead, evidence)
 
 
 def _only_if_unplaced(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
