@@ -16,18 +16,25 @@ _ASKS_FOR_ALL = {
 
 def heeded(lead: Lead, evidence: Evidence) -> Lead:
     """`lead`, with other advice if it would ask for all the layers of such a model."""
-    if evidence.probed or lead.advice not in _ASKS_FOR_ALL or evidence.run.option("several-gpus"):
+    if evidence.probed or lead.advice not in _ASKS_FOR_ALL:
         return lead
+    found = too_large(lead, evidence)
+    return replace(found, advice=_ASKS_FOR_ALL[lead.advice]) if found else lead
+
+
+def too_large(lead: Lead, evidence: Evidence) -> Lead | None:
+    """`lead` with both sizes, if the weights alone take more than the card has."""
     run = evidence.run
-    weights, room = run.model_bytes or run.cpu_bytes or weights_by_name(run), _room(evidence)
-    if not (weights and room) or weights.value <= room.value:
-        return lead
-    why = f"The model takes about {size(weights.value)}, and the GPU has at most {size(room.value)}."
-    sources = (*lead.sources, *cite(weights, room))
-    return replace(lead, summary=f"{lead.summary} {why}", sources=sources, advice=_ASKS_FOR_ALL[lead.advice])
+    measured = run.model_bytes or run.cpu_bytes
+    weights, room = measured or _weights_by_name(run), _room(evidence)
+    if not (weights and room) or weights.value <= room.value or run.option("several-gpus"):
+        return None
+    model = "The model" if measured else "At 4 bits the model"
+    why = f"{model} takes about {size(weights.value)}, and the GPU has at most {size(room.value)}."
+    return replace(lead, summary=f"{lead.summary} {why}", sources=(*lead.sources, *cite(weights, room)))
 
 
-def weights_by_name(run: Run) -> Fact[int] | None:
+def _weights_by_name(run: Run) -> Fact[int] | None:
     return Fact(int(run.parameters.value * _BYTES_AT_4_BITS), run.parameters.source) if run.parameters else None
 
 

@@ -3,10 +3,9 @@
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.diagnosis.rules.oversize import weights_by_name
-from doctor.evidence.known import App, Evidence, Run
+from doctor.diagnosis.rules.oversize import too_large
+from doctor.evidence.known import App, Evidence
 from doctor.evidence.source import Source
-from feed.base.text import size
 
 _MOST_LAYERS = 80  # few models have more
 _BACKENDS = {"vulkan": "Vulkan", "sycl": "SYCL", "opencl": "OpenCL", "hip": "ROCm", "metal": "Metal", "cuda": "CUDA"}
@@ -42,9 +41,8 @@ def on_cpu(lead: Lead, evidence: Evidence) -> Lead:
 def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:
     """The model's name or the settings show that the GPU cannot have all of it."""
     run, part = evidence.run, replace(lead, id="engine.partial-offload")
-    if why := _too_large(run):
-        sources = (*lead.sources, *cite(run.parameters, run.vram or run.vram_named))
-        return replace(part, summary=f"{lead.summary} {why}", sources=sources)
+    if oversized := too_large(part, evidence):
+        return oversized
     if run.experts_on_cpu:
         summary = f"{lead.summary} Its settings keep some weights, such as a model's experts, on the CPU."
         return replace(part, summary=summary, sources=(*lead.sources, run.experts_on_cpu.source))
@@ -60,7 +58,7 @@ def slow_backend(lead: Lead, evidence: Evidence) -> Lead | None:
     run, (name, sources) = evidence.run, backend(evidence)
     asked = run.layers_asked and not 0 <= run.layers_asked.value < _MOST_LAYERS
     benchmark = not run.layers_asked and any(command.value[0] == "llama-bench" for command in run.commands)
-    if name not in _LESS_TUNED or not run.has_backend or not (asked or benchmark) or _too_large(run):
+    if name not in _LESS_TUNED or not run.has_backend or not (asked or benchmark) or too_large(lead, evidence):
         return None
     summary = (
         f"All layers are meant for the {name} back end. If that is slow, most often its code suits this GPU, model "
@@ -80,13 +78,6 @@ def backend(evidence: Evidence) -> tuple[str, tuple[Source, ...]]:
     if evidence.vendor == "amd" and run.app in ("pytorch", "vllm"):
         return "ROCm", cite(*evidence.gpus[:1])
     return _USUAL_BACKENDS.get(evidence.vendor or "", ""), cite(*evidence.gpus[:1])
-
-
-def _too_large(run: Run) -> str:
-    need, room = weights_by_name(run), run.vram or run.vram_named
-    if not (need and room) or need.value <= room.value or run.option("several-gpus"):
-        return ""
-    return f"At 4 bits the model takes about {size(need.value)}, more than the GPU has."
 
 
 def _adding(lead: Lead, reason: str | None) -> Lead:
