@@ -6,7 +6,7 @@ from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.evidence.known import Evidence, Fact, Run
 from feed.base.text import size
 
-_BYTES_AT_4_BITS = 0.55  # for each parameter
+BYTES_AT_4_BITS = 0.6  # for each parameter, as in Q4_K_M
 _ASKS_FOR_ALL = {
     "cpu.not-asked": "cpu.too-large",
     "cpu.not-asked-or-unable": "cpu.too-large-or-unable",
@@ -35,7 +35,7 @@ def too_large(lead: Lead, evidence: Evidence) -> Lead | None:
 
 
 def _weights_by_name(run: Run) -> Fact[int] | None:
-    return Fact(int(run.parameters.value * _BYTES_AT_4_BITS), run.parameters.source) if run.parameters else None
+    return Fact(int(run.parameters.value * BYTES_AT_4_BITS), run.parameters.source) if run.parameters else None
 
 
 def _room(evidence: Evidence) -> Fact[int] | None:

@@ -41,11 +41,11 @@ def on_cpu(lead: Lead, evidence: Evidence) -> Lead:
 def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:
     """The model's name or the settings show that the GPU cannot have all of it."""
     run, part = evidence.run, replace(lead, id="engine.partial-offload")
-    if oversized := too_large(part, evidence):
-        return oversized
     if run.experts_on_cpu:
         summary = f"{lead.summary} Its settings keep some weights, such as a model's experts, on the CPU."
         return replace(part, summary=summary, sources=(*lead.sources, run.experts_on_cpu.source))
+    if oversized := too_large(part, evidence):
+        return oversized
     asked = run.layers_asked if run.app in ("llama.cpp", "koboldcpp") and evidence.system != "macos" else None
     if asked and 0 < asked.value < _MOST_LAYERS:
         part = replace(part, sources=(*lead.sources, asked.source))

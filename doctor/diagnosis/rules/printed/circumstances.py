@@ -3,12 +3,12 @@
 from itertools import pairwise
 
 from doctor.diagnosis.rules.leads import Lead, Weigher
+from doctor.diagnosis.rules.oversize import BYTES_AT_4_BITS
 from doctor.evidence.known import Evidence
 from doctor.evidence.signs import CIRCUMSTANCES, Sighting
 from doctor.evidence.source import Source
 
 USUAL_MODEL = 7  # billions of parameters
-_WEIGHTS = 0.6  # GB for a billion of them, in four bits
 _BESIDE_THE_WEIGHTS = 3.5  # GB for the system and the context
 _UNMEASURED_CARD = 24  # GB
 _METALS_SHARE = 0.75
@@ -41,7 +41,7 @@ def _outsized(lead: Lead, evidence: Evidence, unnamed_model: int | None) -> Lead
             f"The program failed without a reason, and few machines have the memory for {billions} billion parameters."
         )
         return Lead("memory.host", lead.depth, "possible", summary, (*lead.sources, model.sources[0]), (lead.id,))
-    if not (ram and billions) or billions * _WEIGHTS + _BESIDE_THE_WEIGHTS <= _room(int(ram.value), evidence):
+    if not (ram and billions) or billions * BYTES_AT_4_BITS + _BESIDE_THE_WEIGHTS <= _room(int(ram.value), evidence):
         return None
     which = f"a model of {billions} billion parameters" if model else "most models"
     summary = f"The program failed without a reason, and {ram.value} GB of RAM is little for {which}."
