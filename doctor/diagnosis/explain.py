@@ -9,7 +9,7 @@ from doctor.diagnosis import guesses, restarts
 from doctor.diagnosis.diagnoser import Explanation, conclude
 from doctor.diagnosis.known_bugs.command import known_advisories
 from doctor.diagnosis.known_bugs.evidence import known_bugs, symptom_sign
-from doctor.diagnosis.rules import oversize, placement, slowness
+from doctor.diagnosis.rules import fallback, offload, oversize, slowness, stale
 from doctor.diagnosis.rules.leads import Rule
 from doctor.diagnosis.rules.printed import undecided, weighing
 from doctor.evidence.known import Evidence
@@ -31,14 +31,14 @@ _ENDINGS = {
 }
 
 RUN_RULES: tuple[Rule, ...] = (
-    placement.on_cpu,
-    placement.cpu_asked_for,
-    placement.partial_offload,
+    fallback.on_cpu,
+    fallback.cpu_asked_for,
+    offload.partial_offload,
     slowness.slower_version,
     slowness.wrong_gpu,
     slowness.slow_build,
     slowness.too_many_threads,
-    placement.stale_server,
+    stale.stale_server,
 )
 
 

@@ -22,7 +22,7 @@ from msgspec import Struct
 
 from doctor.diagnosis.advice.wheels import driver_for_engines, driver_for_torch, torch_build
 from doctor.diagnosis.rules.advice import reinstall_driver
-from doctor.diagnosis.rules.placement import is_stale
+from doctor.diagnosis.rules.stale import is_stale
 from doctor.evidence.known import Evidence
 from doctor.evidence.signs import Blame
 from feed.base.findings import FindingId

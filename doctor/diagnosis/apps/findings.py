@@ -10,7 +10,7 @@ from doctor.diagnosis.apps.runs import ON_TORCH, evidence_of
 from doctor.diagnosis.apps.verdicts import AppVerdict, ModelPlace, Place, title_of
 from doctor.diagnosis.diagnoser import conclude
 from doctor.diagnosis.examination import Examination
-from doctor.diagnosis.rules import ollama, placement, slowness
+from doctor.diagnosis.rules import fallback, offload, ollama, placement, slowness, stale
 from doctor.diagnosis.rules.leads import Lead
 from doctor.evidence.app import App, Load
 from doctor.evidence.known import Evidence
@@ -67,7 +67,7 @@ def _unseen(app: App) -> Finding:
 
 
 def _leads(app: App, load: Load | None, evidence: Evidence, target: Target) -> Iterator[Lead]:
-    leads = [obstacles.cannot_start(app), obstacles.too_old(app), placement.stale_server(evidence)]
+    leads = [obstacles.cannot_start(app), obstacles.too_old(app), stale.stale_server(evidence)]
     if app.state != "loading":
         leads += [_why_not_on_gpu(app, load, evidence, target), slowness.slow_build(evidence)]
     yield from filter(None, leads)
@@ -76,11 +76,11 @@ def _leads(app: App, load: Load | None, evidence: Evidence, target: Target) -> I
 def _why_not_on_gpu(app: App, load: Load | None, evidence: Evidence, target: Target) -> Lead | None:
     if not target.gpus:
         return None
-    share, general = placement.cpu_share(evidence.run), placement.on_cpu(evidence)
+    share, general = placement.cpu_share(evidence.run), fallback.on_cpu(evidence)
     if general and general.advice in ("cpu.on-purpose", "cpu.build"):
         return general
     if share is not None and share < 1:
-        return placement.partial_offload(evidence) or _kept_in_ram(load)
+        return offload.partial_offload(evidence) or _kept_in_ram(load)
     if (forced := app.env.get(ollama.LIBRARY, "")).startswith("cpu") and app.engine == "ollama":
         line = f"{ollama.LIBRARY}={forced}"
         chosen = obstacles.lead("engine.cpu-fallback", f"{line} makes ollama use the CPU, as asked.", "", line)

@@ -3,11 +3,13 @@
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.diagnosis.rules.placement import MOSTLY, cpu_share, experts_on_cpu
+from doctor.diagnosis.rules.offload import experts_on_cpu
+from doctor.diagnosis.rules.placement import cpu_share
 from doctor.evidence.known import Evidence
 from doctor.evidence.signs import Depth
 
 _MANY_THREADS = 48
+_MOSTLY = 0.5  # of the model
 _VECTORS = {"avx", "avx2", "asimd"}
 
 
@@ -49,7 +51,7 @@ def too_many_threads(evidence: Evidence) -> Lead | None:
         summary = f"It runs {threads.value} threads on {cpus.value} CPUs, and they spend their time waiting."
         return replace(lead, summary=summary, severity="warning")
     share = cpu_share(evidence.run)
-    if threads.value < _MANY_THREADS or (evidence.run.has_backend if share is None else share < MOSTLY):
+    if threads.value < _MANY_THREADS or (evidence.run.has_backend if share is None else share < _MOSTLY):
         return None
     summary = f"It runs {threads.value} threads. Where it may use fewer cores, that is far slower than a few threads."
     return replace(lead, depth=Depth.NOISE, confidence="possible", summary=summary, severity="warning")

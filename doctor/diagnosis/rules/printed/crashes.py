@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import facts, loader, placement
+from doctor.diagnosis.rules import facts, fallback, loader, placement, stale
 from doctor.diagnosis.rules.leads import Lead, Weigher
 from doctor.diagnosis.rules.printed import circumstances, parts
 from doctor.evidence.known import Evidence
@@ -93,10 +93,10 @@ def ended(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
     """The process that runs the model is gone, and the line does not say of what."""
     if evidence.crash:
         return crash(lead, sighting, evidence)
-    if stale := placement.stale_server(evidence):
-        summary = f"{stale.summary} Its runner died, most likely because the model is newer than it."
-        sources = (*lead.sources, *stale.sources)
-        return Lead(stale.id, lead.depth, "possible", summary, sources, ("engine.bug", "memory.vram"))
+    if server := stale.stale_server(evidence):
+        summary = f"{server.summary} Its runner died, most likely because the model is newer than it."
+        sources = (*lead.sources, *server.sources)
+        return Lead(server.id, lead.depth, "possible", summary, sources, ("engine.bug", "memory.vram"))
     return (
         circumstances.short_of_memory(lead, evidence, unnamed_model=circumstances.USUAL_MODEL)
         or circumstances.small_board(lead, evidence)
@@ -117,7 +117,7 @@ def _endless(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     seen = (each for each in evidence.signs if each.sign.depth == "slow" and each.sign.topic != "gpu-setting")
     slow = {source.line for each in seen for source in each.sources}
     others = slow - {source.line for source in sighting.sources}
-    if others or placement.cpu_share(evidence.run) or placement.on_cpu(evidence):
+    if others or placement.cpu_share(evidence.run) or fallback.on_cpu(evidence):
         return None
     return replace(lead, severity="warning")
 

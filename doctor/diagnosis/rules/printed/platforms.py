@@ -9,7 +9,7 @@ from itertools import product
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import placement
+from doctor.diagnosis.rules import fallback
 from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.evidence.known import Evidence, Fact
 from doctor.evidence.signs import Confidence, Depth
@@ -43,7 +43,7 @@ def reconsidered(leads: Sequence[Lead], evidence: Evidence) -> Sequence[Lead]:
         rules.append(_in_sycl)
     if evidence.probed or not rules:
         return leads
-    failures = [lead for lead in (*leads, placement.on_cpu(evidence)) if lead and lead.severity == "error"]
+    failures = [lead for lead in (*leads, fallback.on_cpu(evidence)) if lead and lead.severity == "error"]
     for rule, failure in product(rules, sorted(failures, key=lambda lead: lead.depth)):
         if failure.sources and (suspect := rule(failure, evidence)):
             return (suspect, *(lead for lead in leads if lead.id != failure.id or lead.depth < failure.depth))

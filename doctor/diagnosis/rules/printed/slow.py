@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import placement, unseen, usual
+from doctor.diagnosis.rules import fallback, offload, placement, unseen, usual
 from doctor.diagnosis.rules.leads import Lead, Weigher
 from doctor.evidence.known import Evidence
 from doctor.evidence.signs import Depth, Sighting
@@ -15,7 +15,7 @@ _ALL_LAYERS_BY_DEFAULT = 6000  # no earlier build of llama.cpp offloads unasked,
 
 def _without_gpu(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """As a rule the program goes on without it. Where it gives up instead, that is the cause of its end."""
-    cause = placement.on_cpu(evidence) if sighting.raised else None
+    cause = fallback.on_cpu(evidence) if sighting.raised else None
     if cause is None:
         return None
     summary = re.sub(r", (?:so it|and) runs on the CPU", ", and gives up", cause.summary)
@@ -29,7 +29,7 @@ def _no_platform(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
 
 def _only_if_unplaced(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """A hint at where the model goes. Lines that say where it went are better."""
-    if placement.cpu_share(evidence.run) is not None or placement.on_cpu(evidence):
+    if placement.cpu_share(evidence.run) is not None or fallback.on_cpu(evidence):
         return None
     return replace(lead, severity="warning")
 
@@ -42,7 +42,7 @@ def _likely_on_cpu(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead |
 
 def _beside_the_gpu(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """Work that falls to the CPU, which is worth a word only where the layers are on the GPU."""
-    if placement.cpu_share(evidence.run) != 0 or placement.partial_offload(evidence):
+    if placement.cpu_share(evidence.run) != 0 or offload.partial_offload(evidence):
         return None
     return replace(lead, severity="warning")
 
@@ -55,7 +55,7 @@ def _cache_in_ram(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | 
 
 def _unless_on_gpu(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """A reason to fall to the CPU. It is the cause where that is seen to happen, and no matter where it does not."""
-    if placed := placement.on_cpu(evidence):
+    if placed := fallback.on_cpu(evidence):
         return replace(lead, severity=placed.severity) if placed.severity != "info" else None
     on_gpu = evidence.run.gpu_bytes or (evidence.run.layers and evidence.run.app != "ollama")
     return None if on_gpu else replace(lead, severity="warning")
@@ -71,22 +71,22 @@ def _for_a_card(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | No
     """A lack of GPU libraries, which is as it should be on a Mac and without a GPU."""
     if evidence.vendor not in ("nvidia", "amd") or evidence.system == "macos":
         return None
-    if evidence.run.has_backend or placement.on_cpu(evidence):
+    if evidence.run.has_backend or fallback.on_cpu(evidence):
         return None
     return _unless_on_gpu(lead, sighting, evidence)
 
 
 def _unless_on_cpu(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
-    return None if placement.on_cpu(evidence) else replace(lead, severity="warning")
+    return None if fallback.on_cpu(evidence) else replace(lead, severity="warning")
 
 
 def _pace(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     share, pace = placement.cpu_share(evidence.run), float(sighting.value)
-    if share is None and not placement.on_cpu(evidence):
+    if share is None and not fallback.on_cpu(evidence):
         on_a_card = evidence.vendor in ("nvidia", "amd") or evidence.run.layers_asked
         hint = _likely_on_cpu(lead, sighting, evidence) if 0 < pace < _CRAWL or (pace and on_a_card) else None
         return (usual.slow_backend(hint, evidence) or hint) if hint else None
-    if share != 0 or not 0 < pace < _CRAWL or placement.partial_offload(evidence):
+    if share != 0 or not 0 < pace < _CRAWL or offload.partial_offload(evidence):
         return None
     summary = f"It answers at {sighting.value} tokens a second, though every layer is on the GPU."
     summary += " As a rule its memory overflows into RAM, or the back end leaves part of this model to the CPU."
@@ -122,7 +122,7 @@ def _settings(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None
 def _complaint(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """What a person says of the run counts where the program's own lines do not tell. A plan for the GPU does not."""
     run = evidence.run
-    if run.gpu_bytes or placement.on_cpu(evidence) or placement.partial_offload(evidence) or not run.app:
+    if run.gpu_bytes or fallback.on_cpu(evidence) or offload.partial_offload(evidence) or not run.app:
         return None
     planned = run.app == "ollama" and placement.cpu_share(run) == 0 and lead.advice == "cpu.unexplained"
     lead = usual.on_cpu(replace(lead, severity="warning"), evidence)

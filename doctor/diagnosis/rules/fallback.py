@@ -1,0 +1,151 @@
+"""A model that runs wholly on the CPU, and why. The facts may be a process's or a log's."""
+
+import re
+
+from msgspec.structs import replace
+
+from doctor.diagnosis.rules import ollama, unseen, visibility
+from doctor.diagnosis.rules.leads import Lead, cite
+from doctor.diagnosis.rules.placement import HUGE_CONTEXT, cite_placement, cpu_share, fits_now, why_it_does_not_fit
+from doctor.evidence.known import Evidence, Run
+from doctor.evidence.signs import Depth
+from doctor.evidence.source import Source
+
+_NO_BACK_END = "Most often the runner has not loaded its back end for the GPU, whose libraries are missing or broken."
+_OR_NO_GPU = {None: "cpu.unseen-or-none", "cpu.no-backend": "cpu.no-backend-or-none"}
+
+
+def on_cpu(evidence: Evidence) -> Lead | None:
+    """The engine does not use a GPU at all."""
+    run, share = evidence.run, cpu_share(evidence.run)
+    if share is not None and share < 1:
+        return None
+    expected = _gpu_expected(evidence)
+    # ollama comes with GPU back ends, where another engine may have been built for the CPU on purpose.
+    lacking = run.lacks_backend and (expected or (run.app == "ollama" and not evidence.probed))
+    cannot = _built_without_gpu(run) or run.backends_failed or lacking
+    if (share is None and not cannot) or (evidence.probed and not evidence.gpus):
+        return None
+    lead = _on_purpose(evidence) or visibility.hidden(evidence) or _why_on_cpu(evidence)
+    lead = replace(lead, sources=(*lead.sources, *cite_placement(run), *expected))
+    if _model_refused(evidence):
+        lead = replace(lead, depth=Depth.SLOW)
+    if expected or lead.id != "engine.cpu-fallback" or lead.severity == "info":
+        return lead
+    # On a machine without a GPU this is as it should be.
+    summary = f"{lead.summary} That is a fault only if this machine has a GPU."
+    advice = _OR_NO_GPU.get(lead.advice, lead.advice)
+    return replace(lead, severity="warning", confidence="possible", summary=summary, advice=advice)
+
+
+def _model_refused(evidence: Evidence) -> bool:
+    """That ends the run on any device, so it outranks what only keeps the GPU away."""
+    printed = (each.sign for each in evidence.signs if each.voice == "printed" and not each.went_on)
+    return any(sign.id.startswith("model.") and sign.depth in ("cause", "error") for sign in printed)
+
+
+def _gpu_expected(evidence: Evidence) -> tuple[Source, ...]:
+    """What shows that there is a GPU, or that the user asked for one."""
+    asked = evidence.run.layers_asked
+    return cite(*evidence.gpus[:1], asked if asked and asked.value else evidence.run.gpu_wanted)
+
+
+def _built_without_gpu(run: Run) -> bool:
+    return run.backends_built is not None and not run.backends_built.value
+
+
+def _on_purpose(evidence: Evidence) -> Lead | None:
+    asked = evidence.run.layers_asked
+    if not asked or asked.value:
+        return None
+    summary = "The model runs on the CPU, as its settings ask: they put no layer on the GPU."
+    lead = Lead("engine.cpu-fallback", Depth.SLOW, "certain", summary, cite(asked), advice="cpu.on-purpose")
+    lead = replace(lead, blame="settings", severity="info")
+    if evidence.probed or not (unable := _shows_no_gpu(evidence.run)):
+        return lead
+    summary = "The model runs on the CPU: the engine has no GPU that it can use, and its settings ask for none either."
+    advice = (
+        "cpu.on-purpose-unseen" if evidence.run.has_backend or evidence.run.app == "ollama" else "cpu.on-purpose-unable"
+    )
+    return replace(lead, confidence="likely", summary=summary, sources=(*lead.sources, *unable), advice=advice)
+
+
+def _shows_no_gpu(run: Run) -> tuple[Source, ...]:
+    """The other apps load no back end for a GPU once they are told to use none."""
+    unloaded = run.backends_loaded if run.lacks_backend and run.app in ("llama.cpp", "llama-cpp-python") else None
+    unseen = run.gpus_seen if run.gpus_seen and not run.gpus_seen.value else None
+    if unseen and run.app == "ollama" and run.gpus_seen_by == "plan":
+        # Its plan says so for `num_gpu` 0 too.
+        unseen = None
+    return cite(unseen, run.backends_built if _built_without_gpu(run) else None, unloaded)
+
+
+def cpu_asked_for(evidence: Evidence) -> Lead | None:
+    """A command, in a paste that does not show where the model went."""
+    if evidence.probed or cpu_share(evidence.run) is not None or on_cpu(evidence):
+        return None
+    lead = _on_purpose(evidence)
+    return replace(lead, confidence="likely") if lead else None
+
+
+def _why_on_cpu(evidence: Evidence) -> Lead:
+    run = evidence.run
+    lead = Lead("engine.cpu-fallback", Depth.SLOW, "certain" if evidence.probed else "likely", "")
+    if run.backends_failed:
+        name = re.split(r"[/\\]", run.backends_failed[0].value)[-1]
+        summary = f"The back end {name} is there but does not load, so the engine goes on slowly without it."
+        sources = cite(*run.backends_failed[:2])
+        return Lead("loader.missing-library", Depth.ERROR, "likely", summary, sources, advice="backend.failed")
+    if _built_without_gpu(run):
+        what = f"PyTorch {run.torch.value}" if run.torch else "This build of the engine"
+        summary = f"{what} has no GPU code, so it runs on the CPU."
+        return replace(lead, summary=summary, sources=cite(run.backends_built), advice="cpu.build", blame="package")
+    if reason := ollama.passed_over(lead, evidence):
+        return reason
+    if run.gpus_seen and not run.gpus_seen.value:
+        summary = "The engine finds no GPU that it can use, and runs on the CPU."
+        lead = replace(lead, confidence="likely", summary=summary, sources=cite(run.gpus_seen, run.torch))
+        lead = replace(lead, rivals=("container.no-gpu",) if evidence.machine.host.container else ())
+        return unseen.with_reason(lead, evidence)
+    if run.layers and not run.layers.value.on_gpu and not run.lacks_backend:
+        if run.app == "ollama" or (run.context_that_fits is not None and not fits_now(run)):
+            judge = "ollama" if run.app == "ollama" else "The engine"
+            summary = f"{judge} judged that not one layer fits in the GPU's free memory, so the model runs on the CPU."
+            lead = why_it_does_not_fit(run, replace(lead, confidence="likely", summary=summary))
+            if run.backends_loaded or run.vram or run.vram_free or evidence.probed:
+                return lead
+            # It says the same where it has no GPU to judge.
+            summary = (
+                "ollama put no layer on the GPU, so the model runs on the CPU: it finds no GPU, or none with room."
+            )
+            return replace(lead, summary=summary, advice="cpu.unexplained")
+        if run.layers_asked and run.layers_asked.value:
+            summary = "Layers were asked for, but none was put on the GPU: the engine has no GPU that it can use."
+            return replace(lead, confidence="possible", summary=summary, advice="cpu.build")
+        summary = "No layer was put on the GPU, so the model runs on the CPU: it appears that none was asked for."
+        return replace(lead, confidence="likely", summary=summary, advice="cpu.not-asked", blame="settings")
+    if run.cpu_share and run.app != "ollama" and not run.gpu_bytes and not run.lacks_backend:
+        summary = "No layer was put on the GPU, so the model runs on the CPU."
+        return replace(lead, confidence="likely", summary=summary, advice="cpu.not-asked-or-unable")
+    if run.cpu_share and not run.gpu_bytes and not run.backends_loaded:
+        if run.context and run.context.value > HUGE_CONTEXT:
+            summary = f"The whole model runs on the CPU, perhaps as its context of {run.context.value} leaves no room."
+            return replace(lead, confidence="possible", summary=summary, advice="cpu.context", blame="settings")
+        if run.app == "ollama" and run.assigned:
+            summary = f"ollama's runner put every layer on the CPU. {_NO_BACK_END}"
+            return replace(lead, confidence="possible", summary=summary, advice="cpu.runner")
+        summary = "The whole model runs on the CPU: the engine finds no GPU that it can use, or none with room."
+        return replace(lead, confidence="possible", summary=summary, advice="cpu.unexplained")
+    if run.cpu_share and not run.cpu_share.value and not run.backends_loaded:
+        summary = "ollama placed the model on the GPU, but the GPU holds nothing, so it runs on the CPU."
+        return replace(lead, confidence="likely", summary=f"{summary} {_NO_BACK_END}", advice="cpu.not-as-planned")
+    if run.has_backend and not evidence.probed:
+        summary = "A GPU's back end is there, but the whole model is in RAM and runs on the CPU."
+        advice = "cpu.unexplained" if run.app == "ollama" else "cpu.not-asked-or-unable"
+        return replace(lead, confidence="likely", summary=summary, sources=cite(run.backends_loaded), advice=advice)
+    if run.lacks_backend:
+        summary = "The engine loaded no back end for a GPU, so the model runs on the CPU."
+    else:
+        summary = "The whole model is in RAM and runs on the CPU, and nothing shows a GPU's back end in use."
+    lead = replace(lead, summary=summary, sources=cite(run.backends_loaded), advice="cpu.no-backend", blame="package")
+    return replace(lead, confidence="likely")

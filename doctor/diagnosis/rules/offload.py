@@ -1,0 +1,116 @@
+"""A model of which the GPU holds only part, and why. The facts may be a process's or a log's."""
+
+from msgspec.structs import replace
+
+from doctor.diagnosis.rules.leads import Lead, cite
+from doctor.diagnosis.rules.placement import (
+    HUGE_CONTEXT,
+    LEAST_EXPERTS,
+    cite_placement,
+    cpu_share,
+    fits_now,
+    held,
+    held_words,
+    overfills,
+    why_it_does_not_fit,
+)
+from doctor.evidence.known import Evidence, Run
+from doctor.evidence.signs import Depth
+from feed.base.text import size
+
+_SLIGHT = 0.05  # of the model; so little on the CPU is worth only a warning
+
+
+def partial_offload(evidence: Evidence) -> Lead | None:
+    """The GPU holds only part of the model."""
+    run, share = evidence.run, cpu_share(evidence.run)
+    if share == 0:
+        return experts_on_cpu(run) or _spilled(evidence)
+    if share is None:
+        return _card_held(run) or _many_slots(evidence)
+    if share == 1:
+        return None
+    if spilled := _spilled(evidence):
+        return spilled
+    if run.layers:
+        on_gpu, total = run.layers.value.on_gpu, run.layers.value.total
+        summary = f"Only {on_gpu} of {total} layers are on the GPU"
+    else:
+        on_gpu, summary = 0, f"Only {1 - share:.0%} of the model is on the GPU"
+    # A paste that ends before the GPU's buffers may lack some of the CPU's too.
+    amount = f" ({size(run.cpu_bytes.value)})" if run.cpu_bytes and run.gpu_bytes else ""
+    summary += f": {share:.0%} of it{amount} runs on the CPU, which sets the pace."
+    if run.estimated:
+        summary = f"Part of the model, up to about {share:.0%} of it{amount}, runs on the CPU, which sets the pace."
+    lead = Lead("engine.partial-offload", Depth.SLOW, "certain", summary, cite_placement(run))
+    if share < _SLIGHT:
+        lead = replace(lead, severity="warning")
+    asked = run.layers_asked.value if run.layers_asked else 0
+    if run.app == "ollama" and run.layers and asked > on_gpu and not run.gpu_bytes:
+        # This is its planner's count, which `num_gpu` overrules.
+        summary = f"`num_gpu` forces more layers onto the GPU than the {on_gpu} that fit, so it may overflow into RAM."
+        sources = (*lead.sources, *cite(run.layers_asked))
+        return replace(lead, confidence="likely", summary=summary, sources=sources, advice="partial.forced")
+    if 0 < asked <= on_gpu:
+        summary = f"{summary} Its settings ask for {asked}."
+        lead = replace(lead, summary=summary, sources=(*lead.sources, *cite(run.layers_asked)))
+        if fits_now(run) or (run.context_that_fits is None and not overfills(run)):
+            return replace(lead, advice="partial.asked")
+    return why_it_does_not_fit(run, lead)
+
+
+def _card_held(run: Run) -> Lead | None:
+    """Before any model is placed."""
+    if not held(run):
+        return None
+    summary = f"{held_words(run)} A model that needs more than the rest will run partly on the CPU."
+    lead = Lead("engine.partial-offload", Depth.NOISE, "possible", summary, cite(run.vram_free, *run.holders))
+    return replace(lead, advice="partial.held", severity="warning")
+
+
+def _many_slots(evidence: Evidence) -> Lead | None:
+    """ollama starts its runner with one context for each parallel request."""
+    context, slots = evidence.run.context, evidence.run.slots
+    if evidence.probed or evidence.run.app != "ollama" or not (context and slots):
+        return None
+    if slots.value < 2 or context.value <= HUGE_CONTEXT:
+        return None
+    summary = f"{slots.value} parallel requests share a context of {context.value}, which may push layers to the CPU."
+    lead = Lead("engine.partial-offload", Depth.NOISE, "possible", summary, cite(context, slots))
+    return replace(lead, advice="partial.context", severity="warning")
+
+
+def experts_on_cpu(run: Run) -> Lead | None:
+    """Every layer counts as offloaded, and yet most weights are in RAM."""
+    # A mapped file may count whole as the CPU's, so it takes clearly more than the GPU's share to show this.
+    mostly = run.cpu_bytes and run.gpu_bytes and run.cpu_bytes.value > max(1.3 * run.gpu_bytes.value, LEAST_EXPERTS)
+    if not mostly and not run.experts_on_cpu:
+        return None
+    amount = f" ({size(run.cpu_bytes.value)})" if run.cpu_bytes else ""
+    summary = f"Every layer is on the GPU, but some of their weights{amount}, such as a model's experts, are on the CPU"
+    lead = Lead(
+        "engine.partial-offload", Depth.SLOW, "likely", f"{summary}.", cite_placement(run), advice="partial.experts"
+    )
+    if run.experts_on_cpu:
+        sources = (*lead.sources, run.experts_on_cpu.source)
+        lead = replace(lead, summary=f"{summary}, as its settings ask.", sources=sources)
+        if fits_now(run):
+            return replace(lead, summary=f"{lead.summary} The GPU has room for them.", advice="partial.asked")
+        return replace(lead, severity="info")
+    return lead
+
+
+def _spilled(evidence: Evidence) -> Lead | None:
+    """Windows' drivers lend a full GPU some RAM, where others would fail."""
+    run = evidence.run
+    parts = [run.vram_taken] if run.vram_taken and (cpu_share(run) or run.vram) else [run.gpu_bytes, run.kv_bytes]
+    wanted = sum(fact.value for fact in parts if fact)
+    unified = evidence.vendor in ("apple", "intel") or any(gpu.value.unified for gpu in evidence.gpus)
+    # What is free changes with each load, and a cache that is logged before the weights may be an earlier load's.
+    one_load = not (run.kv_bytes and run.gpu_bytes) or run.kv_bytes.source.line > run.gpu_bytes.source.line
+    room = run.vram or (run.vram_free if one_load and not evidence.probed else None)
+    if unified or (evidence.probed and cpu_share(run)) or not room or wanted <= room.value:
+        return None
+    summary = f"Model and context take {size(wanted)}, and the GPU has {size(room.value)}: the rest is in RAM."
+    sources = cite(run.gpu_bytes, run.kv_bytes, room)
+    return Lead("engine.partial-offload", Depth.SLOW, "likely", summary, sources, advice="partial.spilled")
