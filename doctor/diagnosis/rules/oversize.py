@@ -30,7 +30,7 @@ def too_large(lead: Lead, evidence: Evidence) -> Lead | None:
     if not (weights and room) or weights.value <= room.value or run.option("several-gpus"):
         return None
     model = "The model" if measured else "At 4 bits the model"
-    why = f"{model} takes about {size(weights.value)}, and the GPU has at most {size(room.value)}."
+    why = f"{model} takes about {size(weights.value)}, more than the GPU has (at most {size(room.value)})."
     return replace(lead, summary=f"{lead.summary} {why}", sources=(*lead.sources, *cite(weights, room)))
 
 
