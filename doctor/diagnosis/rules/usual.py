@@ -3,35 +3,23 @@
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.diagnosis.rules.oversize import weights_by_name
-from doctor.evidence.known import App, Evidence, Run
+from doctor.diagnosis.rules.oversize import too_large
+from doctor.evidence.known import App, Evidence
 from doctor.evidence.source import Source
-from feed.base.text import size
 
 _MOST_LAYERS = 80  # few models have more
 _BACKENDS = {"vulkan": "Vulkan", "sycl": "SYCL", "opencl": "OpenCL", "hip": "ROCm", "metal": "Metal", "cuda": "CUDA"}
 _USUAL_BACKENDS = {"nvidia": "CUDA", "amd": "ROCm or Vulkan", "apple": "Metal", "intel": "SYCL or Vulkan"}
 _LESS_TUNED = ("Vulkan", "SYCL", "OpenCL")
-_PLAIN_INSTALL = "it was built without a GPU back end, as by a plain `pip install`"
-_NO_DRIVER = "its back end does not reach the driver, or is for another maker's GPU"
+PLAIN_INSTALL = "it was built without a GPU back end, as by a plain `pip install`"
 _ON_CPU: dict[App | None, str] = {
     "ollama": "its libraries for the GPU are missing or do not load, or the model does not fit",
     "llama.cpp": "the build has no back end for the GPU, or too few layers are asked for",
     "koboldcpp": "no back end for the GPU is chosen, or too few layers are asked for",
     "lm-studio": "the CPU's runtime is selected, or the GPU's does not start, or the model does not fit",
-    "llama-cpp-python": f"{_PLAIN_INSTALL}, or `n_gpu_layers` is unset",
+    "llama-cpp-python": f"{PLAIN_INSTALL}, or `n_gpu_layers` is unset",
     "pytorch": "PyTorch's build for the CPU was installed, or the model was not moved to the GPU",
     None: "its PyTorch or its engine is a build for the CPU",
-}
-_UNSEEN: dict[App | None, str] = {
-    "ollama": "its libraries for the GPU are missing, or the driver is too old or was not ready",
-    "llama.cpp": _NO_DRIVER,
-    "koboldcpp": _NO_DRIVER,
-    "lm-studio": "the CPU's runtime is selected, or the GPU's is damaged or does not start with this driver",
-    "llama-cpp-python": _PLAIN_INSTALL,
-    "pytorch": "the driver is too old for this build of PyTorch, or is out of its reach",
-    "vllm": "the driver is out of its reach, or this build is for another maker's GPU",
-    None: "its PyTorch or its engine is a build for the CPU, or the driver is out of its reach",
 }
 
 
@@ -44,28 +32,20 @@ def on_cpu(lead: Lead, evidence: Evidence) -> Lead:
         few = "" if run.layers_asked else ", or too few layers are asked for"
         return _adding(lead, f"the model and its context do not fit in the GPU's memory{few}")
     if run.app == "llama-cpp-python" and run.layers_asked:
-        return _adding(lead, _PLAIN_INSTALL)
+        return _adding(lead, PLAIN_INSTALL)
     if run.app == "llama.cpp" and run.layers_asked:
         return _adding(lead, "the build has no back end for the GPU, or the model and its context do not fit")
     return _adding(lead, _ON_CPU.get(run.app))
 
 
-def unseen(lead: Lead, evidence: Evidence) -> Lead:
-    """The same, where it has looked for a GPU and found none."""
-    if evidence.machine.host.container:
-        return _adding(lead, "the container was not given the GPU, or has lost it")
-    return _adding(lead, _UNSEEN.get(evidence.run.app))
-
-
 def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:
     """The model's name or the settings show that the GPU cannot have all of it."""
     run, part = evidence.run, replace(lead, id="engine.partial-offload")
-    if why := _too_large(run):
-        sources = (*lead.sources, *cite(run.parameters, run.vram or run.vram_named))
-        return replace(part, summary=f"{lead.summary} {why}", sources=sources)
     if run.experts_on_cpu:
         summary = f"{lead.summary} Its settings keep some weights, such as a model's experts, on the CPU."
         return replace(part, summary=summary, sources=(*lead.sources, run.experts_on_cpu.source))
+    if oversized := too_large(part, evidence):
+        return oversized
     asked = run.layers_asked if run.app in ("llama.cpp", "koboldcpp") and evidence.system != "macos" else None
     if asked and 0 < asked.value < _MOST_LAYERS:
         part = replace(part, sources=(*lead.sources, asked.source))
@@ -78,7 +58,7 @@ def slow_backend(lead: Lead, evidence: Evidence) -> Lead | None:
     run, (name, sources) = evidence.run, backend(evidence)
     asked = run.layers_asked and not 0 <= run.layers_asked.value < _MOST_LAYERS
     benchmark = not run.layers_asked and any(command.value[0] == "llama-bench" for command in run.commands)
-    if name not in _LESS_TUNED or not run.has_backend or not (asked or benchmark) or _too_large(run):
+    if name not in _LESS_TUNED or not run.has_backend or not (asked or benchmark) or too_large(lead, evidence):
         return None
     summary = (
         f"All layers are meant for the {name} back end. If that is slow, most often its code suits this GPU, model "
@@ -98,13 +78,6 @@ def backend(evidence: Evidence) -> tuple[str, tuple[Source, ...]]:
     if evidence.vendor == "amd" and run.app in ("pytorch", "vllm"):
         return "ROCm", cite(*evidence.gpus[:1])
     return _USUAL_BACKENDS.get(evidence.vendor or "", ""), cite(*evidence.gpus[:1])
-
-
-def _too_large(run: Run) -> str:
-    need, room = weights_by_name(run), run.vram or run.vram_named
-    if not (need and room) or need.value <= room.value or run.option("several-gpus"):
-        return ""
-    return f"At 4 bits the model takes about {size(need.value)}, more than the GPU has."
 
 
 def _adding(lead: Lead, reason: str | None) -> Lead:
