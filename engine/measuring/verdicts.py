@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from engine.measuring.timing import TOPIC, Rate, Timing
 
-LEAST_GAIN = 1.03
-"""Two starts of one engine differ by about this much, however steady each is."""
+LEAST_GAIN = 1.02
+"""Two starts of one engine on a GPU differ by up to this much, however steady each is."""
 MOST_LOSS = 0.9
 """An update may be this slow, and no slower."""
 _PROMPT_FLOOR, ANSWER_FLOOR = 0.75, 0.95

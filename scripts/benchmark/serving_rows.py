@@ -139,7 +139,7 @@ def _after_setup(case: Case) -> Generator[Line, None, tuple[Load, int]]:
             vram = real_shapes.vram_in_use() - idle
         context = min(plan["context"], _USUAL_CONTEXT)
         defaults = servers.enter_context(case.bare(f"-c {context}", load))
-        (prompt, answer), theirs = _by_turns([ours.client, defaults], load, _MORE_ANSWERS_SECONDS)
+        (prompt, answer), theirs = _by_turns([ours.client, defaults], load)
         ram = ours.own_memory
 
     yield Line(f"{name}: plan", f"{plan['summary']}; {json.dumps(plan['settings'])}")
@@ -168,17 +168,17 @@ def _after_tune(case: Case, load: Load, context: int) -> Iterator[Line]:
             ours = servers.enter_context(case.ours("serve")).client
             ours.warm_up(load)
         by_hand = servers.enter_context(case.bare(f"-c {context} {_ALWAYS} {flags}", load, GLIBC_TUNABLES=HUGE_PAGES))
-        tuned, best = _by_turns([ours, by_hand], load, _MORE_ANSWERS_SECONDS / 2)
+        tuned, best = _by_turns([ours, by_hand], load)
 
     yield Line(f"{case.name}: flags", f"tuned `{kept}`; best by hand `{flags}`")
     for what, after, theirs in zip(("prompts", "answers"), tuned, best, strict=True):
         yield _ratio(f"{case.name}: {what} after `tune`, against the best by hand", after, theirs, 0.95)
 
 
-def _by_turns(clients: Sequence[Client], load: Load, seconds: float) -> list[tuple[float, float]]:
+def _by_turns(clients: Sequence[Client], load: Load) -> list[tuple[float, float]]:
     """Each one's prompt and answer speed. They take turns, so that a slow spell of the machine falls on all."""
     rounds = [[client.ask(load, f"run {run}") for client in clients] for run in range(_RUNS)]
-    deadline = time.monotonic() + seconds * len(clients)
+    deadline = time.monotonic() + _MORE_ANSWERS_SECONDS * len(clients)
     while len(rounds) < _RUNS + _MORE_ANSWERS and time.monotonic() < deadline:
         # The last prompt is in each server's cache, so only the answer takes time.
         rounds.append([replace(client.ask(load, f"run {_RUNS - 1}"), prompt_speed=None) for client in clients])
