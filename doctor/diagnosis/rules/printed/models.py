@@ -152,7 +152,16 @@ def _web_page(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None
     return lead if refused else replace(lead, severity="warning")
 
 
+def _flag(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
+    """The server names the flag that a request needs."""
+    if sighting.case:
+        return lead
+    summary = f"The request needs {sighting.value}, and the server was started without it."
+    return replace(lead, summary=summary, advice="usage.named-flag", values={"flag": sighting.value})
+
+
 TOPICS: dict[str, Weigher] = {
+    "flag": _flag,
     "web-page": _web_page,
     "magic": magic,
     "old-format": old_format,
