@@ -35,6 +35,8 @@ _NAMES = {
 }
 _BEFORE_GGUF = r"llama\.cpp: loading model|_model_load: (?:loading model|invalid model file)|llama_init_from_file"
 _UNOPENED = r"failed to open|loader: failed to load model from|failed to load CLIP model from"
+_FAILED_PATH = r"failed to load model(?: from|,)? ['\"]?(\S.*)"
+_FILE_NAME = r"\.(?:gguf|bin|safetensors)\b|sha256[-:]"
 _DIED = r"(?:runner|llama-server) process (?:has terminated|no longer running)|\(Exit code: "
 _OF_A_PATH = ("model.access", "input.usage")
 _HUGE_CONTEXT = 65536  # tokens
@@ -71,6 +73,17 @@ def old_format(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
         )
     summary = f"By its name, {model.value} is no GGUF, and this engine does not read its format."
     return Lead("model.unsupported", lead.depth, "likely", summary, sources, ("model.corrupt",), "model.format")
+
+
+def _empty(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
+    """A folder opens as a file does, and then gives no bytes. Only the path's name tells it from an empty file."""
+    lines = (source for each in evidence.signs for source in each.sources if source.line > lead.sources[0].line)
+    named = ((source, found[1]) for source in lines if (found := re.search(_FAILED_PATH, source.text)))
+    source, path = min(named, key=lambda each: each[0].line, default=(None, ""))
+    if source is None or re.search(_FILE_NAME, path, re.I):
+        return old_format(lead, sighting, evidence)
+    summary = "Nothing can be read from the model's path, and by its name it is a folder."
+    return Lead("model.access", lead.depth, "likely", summary, (lead.sources[0], source), advice="model.perhaps-folder")
 
 
 def architecture(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
@@ -164,6 +177,7 @@ TOPICS: dict[str, Weigher] = {
     "flag": _flag,
     "web-page": _web_page,
     "magic": magic,
+    "empty": _empty,
     "old-format": old_format,
     "architecture": architecture,
     "load-failed": load_failed,
