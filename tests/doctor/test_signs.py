@@ -6,13 +6,16 @@ from typing import get_args
 
 import pytest
 
-from doctor.diagnosis.advice.table import table
+from doctor.diagnosis.advice.table import BLANK, table, word
 from doctor.diagnosis.rules.printed.weighing import TOPICS
+from doctor.evidence.known import App, Evidence, Run
 from doctor.evidence.log.noise import is_noise
 from doctor.evidence.log.patterns import alternatives, says
 from doctor.evidence.log.read import read_log
 from doctor.evidence.log.tables import tables
 from doctor.evidence.signs import Product
+from doctor.evidence.snapshot import Host, Snapshot
+from feed.base.secrets import without_secrets
 from tests.support.materials import FIXTURES
 
 TABLES = tables()
@@ -60,6 +63,20 @@ def test_topics_and_advice_exist():
     narrowed = [case.narrow(sign) for sign in TABLES.sign for case in sign.cases]
     advised = (*TABLES.sign, *TABLES.wording, *TABLES.part, *narrowed)
     assert {row.advice or row.id for row in advised} <= table().entries.keys()
+
+
+def test_the_mask_for_secrets_changes_no_advice_and_no_summary():
+    entries = table().entries
+    texts = {text for variants in entries.values() for text in variants.values()}
+    values = dict.fromkeys({name.lower() for text in texts for name in BLANK.findall(text)} - entries.keys(), "X")
+    for app in (None, *get_args(App)):
+        for system in ("linux", "windows", "macos"):
+            evidence = Evidence(machine=Snapshot(host=Host(platform=f"{system}-x86_64")), run=Run(app=app))
+            texts |= {word(f"{{{name}}}", evidence, values) for name in entries}
+    narrowed = [case.narrow(sign) for sign in TABLES.sign for case in sign.cases]
+    texts |= {row.summary for row in (*TABLES.sign, *TABLES.wording, *TABLES.part, *narrowed)}
+    texts |= {text for cause in table().causes.values() for text in (cause.words, cause.decide)}
+    assert [text for text in texts if without_secrets(text) != text] == []
 
 
 def test_a_sign_that_speaks_of_an_app_is_marked_as_its():
