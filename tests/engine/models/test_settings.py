@@ -76,10 +76,17 @@ def test_the_planned_vram_is_what_a_card_showed(real, given_flags, used):
     assert 201 / 1.25 < planned.speed.tokens_per_second < 221 * 1.25 and not planned.speed.assumed
 
 
-# Measured on an H100 with 24 GiB free.
-@pytest.mark.parametrize(("name", "answered"), [("moe_30b", 205.8), ("dense_32b", 67.1), ("latent_30b", 108.7)])
+# Measured on an H200 with 24 GiB free.
+@pytest.mark.parametrize(("name", "answered"), [("moe_30b", 223.2), ("dense_32b", 69.6), ("latent_30b", 168.5)])
 def test_the_expected_speed_is_what_a_card_showed(real, name, answered):
     assert plan(real(name), hopper(24)).speed.tokens_per_second == pytest.approx(answered, rel=0.15)
+
+
+# The same with 12 GiB free, beside cores that read 99.5 GB/s, and added up 42.3.
+@pytest.mark.parametrize(("name", "answered"), [("moe_30b", 61.3), ("dense_32b", 5.4), ("latent_30b", 67.8)])
+def test_the_expected_speed_is_what_a_card_and_a_cpu_showed(real, name, answered):
+    target = replace(hopper(12), ram_bandwidth=48_600_000_000)
+    assert plan(real(name), target).speed.tokens_per_second == pytest.approx(answered, rel=0.25)
 
 
 # The weights that the same server's own fit put on a device with that much free, at a context of 8,192.
