@@ -204,6 +204,8 @@ class Evidence(Struct, frozen=True, kw_only=True):
     """The program came as far as serving or answering."""
     answered: bool = False
     """It answered a prompt."""
+    last_alive: int = 0
+    """The last line that shows a server to have started or answered."""
     models: frozenset[str] = frozenset()
     """The names of those that it tried to load."""
     first_line: int = 0

@@ -66,6 +66,10 @@ def each_line(template):
     return lambda text: "".join(template.replace("@", line) + "\n" for line in text.splitlines())
 
 
+def test_no_kept_log_hides_another_of_its_name():
+    assert len(PUBLIC) == sum(len(path.read_text("utf-8").splitlines()) for path in LOGS.rglob("*.jsonl"))
+
+
 @pytest.mark.parametrize("name", CASES | THREADS)
 def test_the_root_cause_is_the_only_error_and_quotes_real_lines(name):
     case = (CASES | THREADS)[name]

@@ -43,7 +43,8 @@ _UNCAUGHT, _COSMOPOLITAN = r"Uncaught SIG", r"Cosmopolitan\x20[\d.]+\x20MODE="
 _INTERRUPTED = r"<BOL>(?:KeyboardInterrupt|asyncio\.exceptions\.CancelledError<EOL>)"
 _TOLD_TO_STOP = r"trigger received signal=SIG(?:TERM|INT)"
 _LISTENING = (
-    r"server is listening on|llama_server: listening on|Application startup complete|Please connect to custom endpoint"
+    r"server is listening on|(?:llama_server|\bsrv \w+): listening on|Application startup complete"
+    r"|Please connect to custom endpoint"
 )
 _REPLIED = (
     r"\[GIN\].*\| 200 \|.*POST \W/(?:api/(?:chat|generate|embed)|v1/)|POST /\S*(?:completions?|embeddings)\b.*\b200\b"

@@ -22,10 +22,10 @@ _CODE = r"0x\w+|(?<![\w.:/-])-?\d{1,10}(?![\w:/-]|\.\d)"
 _WORD = re.compile(rf"{_CODE}|[A-Z]{{2,}}(?![a-z])|[A-Za-z][a-z]+")
 _ENDING = re.compile(r"(?<=...)(?:ation|ing|ure|ed|es|s|e)$")
 _FILLER = re.compile(
-    r"an|the|to|of|in|is|are|was|be|been|for|on|at|by|with|and|or|it|this|that|as|from|your?|please"
+    r"an|the|to|of|in|is|are|was|be|been|for|on|at|by|with|and|but|or|it|this|that|as|from|your?|please"
     r"|msg|err|errors?|info|warn|warning|debug|host|runtime|exception|exit|exited|status|code|signal"
 )
-_NO_FAULT = (*CIRCUMSTANCES, "stage", "remark", "no-gpu-seen", "web-page", "on-musl")
+_NO_FAULT = (*CIRCUMSTANCES, "stage", "remark", "failed-request", "no-gpu-seen", "web-page", "on-musl")
 _STEM = 7  # letters
 _NEAREST = 50
 _IN_PATTERN = 2

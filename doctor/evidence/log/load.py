@@ -72,8 +72,7 @@ def with_load(run: Run, log: Log, signs: Sequence[Sighting]) -> Run:
 
 
 def _witness(not_found: Sequence[Sighting]) -> Witness | None:
-    remarks = [line for each in not_found if each.sign.topic == "no-gpu-seen" for line in each.sources]
-    if remarks and all(says(_OF_THE_INSTALLER, line.text) for line in remarks):
+    if not_found and all(says(_OF_THE_INSTALLER, line.text) for each in not_found for line in each.sources):
         return "installer"
     return "plan" if not_found and says(_OF_THE_PLAN, not_found[0].sources[0].text) else None
 

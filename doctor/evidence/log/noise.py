@@ -38,6 +38,7 @@ _LOGGED = re.compile(r"\d:\d\d|\w ?= ?\S|^\W*\w+_\w+:|[/\\][\w.-]+[/\\]|\", \"|'
 _STRUCTURED = re.compile(r"""\d:\d\d|["']: ?["'\[{\d]|\\[nsdw]|[;{]$""")
 _NESTING = 8
 _LEAST_TURNS = 8
+_REDRAWN = re.compile(r"\r|[⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏] ")
 _NO_NUMBER = re.compile(r"(?<![\w.,])0{12}")
 _PREFIX = re.compile(r"^(?:\w+ +\d+ [\d:]+ \S+ \S+: |[>\s]+)")
 _EAST_ASIAN = {"CJK", "HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC", "FULLWIDTH"}
@@ -53,7 +54,7 @@ def answer_in(line: str) -> str:
     """The part of a line that a model may have written. Empty for a program's own line."""
     if field := _ANSWER_FIELD.search(line):
         return field[1].replace("\\n", " ")[:_LONGEST]
-    text = _MARK.sub(" ", _PREFIX.sub("", line)[:_LONGEST]).strip()
+    text = _MARK.sub(" ", _PREFIX.sub("", _last_drawn(line))[:_LONGEST]).strip()
     if (run := _FIRST_TOKENS.search(text)) and len(run[0]) >= _LONG_RUN and is_noise(run[0]):
         # Its symbols would pass for a program's.
         return run[0]
@@ -61,6 +62,11 @@ def answer_in(line: str) -> str:
         return text
     # Garbage has brackets and colons too.
     return text if not _LOGGED.search(text) and (_mixes_scripts(text) or _LONG_WORD_AGAIN.search(text)) else ""
+
+
+def _last_drawn(line: str) -> str:
+    """A progress display draws its line again and again. In a paste, only its spinner shows where."""
+    return _REDRAWN.split(line.rstrip("\r"))[-1]
 
 
 def is_noise(line: str) -> bool:

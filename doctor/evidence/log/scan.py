@@ -30,6 +30,7 @@ _LONG_MATCH = 1024
 _UNWRAPPED_BLOCKS = 64
 """Only what a person copied from a terminal is wrapped, and that is short."""
 
+_TO_FIRST_COLUMN = b"\x1b[1G"
 _NOISE = re.compile(rb"\x1b\[[0-9;?]{0,32}[A-Za-z]")
 _SPELLED_NOISE = re.compile(rb"(?:\\u001b|\\x1b|\\033|\^\[|\xe2\x90\x9b|\xef\xbf\xbd)\[[0-9;]{0,32}[mK]")
 
@@ -175,7 +176,7 @@ def _blocks(pieces: Iterable[str]) -> Iterator[_Block]:
 
 
 def _clean(data: bytes) -> bytes:
-    data = data.replace(b"\0", b"").replace(b"\r\n", b"\n")
+    data = data.replace(b"\0", b"").replace(_TO_FIRST_COLUMN, b"\r").replace(b"\r\n", b"\n")
     if not data.isascii():
         data = data.replace(b"\xc2\xa0", b" ").replace(b"\xef\xbb\xbf", b"").replace(b"\xe2\x80\x8b", b"")
     data = _NOISE.sub(b"", data)

@@ -1,6 +1,7 @@
 """Where one run of a server ends and the next begins. A journal, a container's log and an appended file hold many."""
 
-from itertools import pairwise
+import sys
+from itertools import pairwise, zip_longest
 from pathlib import PureWindowsPath
 
 from doctor.evidence.log.scan import Hit, Log
@@ -8,10 +9,12 @@ from doctor.evidence.log.scan import Hit, Log
 _APP_START = r"msg=\Wserver config\W|INFO server config env=|Welcome to KoboldCpp - Version"
 # llama.cpp names its build once, and vLLM its arguments. An app prints the same for each runner that it starts.
 _ENGINE_START = r"\bbuild(?::| =) \d+ \(\w+\)|build_info: b\d|print_info: build \d|\.py:\d+\] (?:non-default )?args: "
+_QUIET_START = r"llama_server: initializing \.\.\."
+"""Current llama-server names its build only when it is verbose, and then after this."""
 _OF_A_RUNNER = r"source=\w+\.go:|spawning server instance"
 _PREAMBLE = (
     r"load_backend: |ggml_(?:cuda_init|vulkan|metal_\w+_init): |\bllama-(?:server|cli)(?:\.exe)?\x20+-"
-    r"|vLLM API server version|Automatically detected platform"
+    rf"|{_QUIET_START}|vLLM API server version|Automatically detected platform"
 )
 _PREAMBLE_LINES = 30
 _LOAD = (
@@ -23,11 +26,11 @@ _MODEL = (
     r"|load_model: loading model '([^'\n]+)|args: .*\bmodel(?:': |=)'([^'\n]+)"
 )
 
-PATTERNS = (_APP_START, _ENGINE_START, _OF_A_RUNNER, _PREAMBLE, _LOAD, _MODEL)
+PATTERNS = (_APP_START, _ENGINE_START, _QUIET_START, _OF_A_RUNNER, _PREAMBLE, _LOAD, _MODEL)
 
 
 def first(log: Log) -> Hit | None:
-    return log.first(_APP_START) or log.first(_ENGINE_START)
+    return log.first(_APP_START) or log.first(_ENGINE_START) or log.first(_QUIET_START)
 
 
 def models(log: Log) -> frozenset[str]:
@@ -49,8 +52,18 @@ def _restarts(log: Log) -> list[int]:
     if log[_APP_START] or log[_OF_A_RUNNER]:
         return [hit.line for hit in log[_APP_START][1:]]
     lines = []
-    for earlier, start in pairwise(log[_ENGINE_START]):
+    for earlier, start in pairwise(_engine_starts(log)):
         # The command and the search for GPUs stand before that line.
         preamble = log.between(_PREAMBLE, max(earlier.line + 1, start.line - _PREAMBLE_LINES), start.line)
         lines.append(preamble[0].line if preamble else start.line)
     return lines
+
+
+def _engine_starts(log: Log) -> list[Hit]:
+    """One line of each run."""
+    starts = list(log[_ENGINE_START])
+    for start, following in zip_longest(log[_QUIET_START], log[_QUIET_START][1:]):
+        end = min(start.line + _PREAMBLE_LINES, following.line if following else sys.maxsize)
+        if not log.between(_ENGINE_START, start.line, end):
+            starts.append(start)
+    return sorted(starts)

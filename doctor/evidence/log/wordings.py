@@ -39,5 +39,6 @@ def _last_failure(errors: Iterable[Hit], log: Log) -> Sequence[Hit]:
     if not lines:
         return ()
     last = lines[-1].line
-    start = max([last - _SAME_FAILURE, *(hit.line for hit in log.between(harmless.FINISHED, 0, last - 1))])
+    worked = (hit.line for sign in (harmless.FINISHED, harmless.ANSWERED) for hit in log.between(sign, 0, last - 1))
+    start = max([last - _SAME_FAILURE, *worked])
     return [hit for hit in lines if hit.line > start and not _FRAME.search(hit.context)][-_MOST_LINES:]

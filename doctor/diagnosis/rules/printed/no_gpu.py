@@ -163,6 +163,9 @@ def insufficient(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | N
         )
     if not have:
         summary = f"{unusable}: it is too old, or there is none."
+        if evidence.run.app == "ollama" and sighting.outlived and evidence.vendor is None:
+            summary += " ollama went on to answer, so that is a fault only if this machine has an NVIDIA GPU."
+            lead = replace(lead, severity="warning")
         return replace(lead, depth=Depth.SYMPTOM, summary=summary, rivals=("driver.missing", "container.no-gpu"))
     # The installed toolkit need not be the one that the program was built with.
     if have < (13, 0) and not (evidence.run.cuda and container):

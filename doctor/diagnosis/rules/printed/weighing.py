@@ -26,11 +26,21 @@ Weighed = tuple[Sign, Lead]
 
 _OF_A_REQUEST = ("input.usage", "network.failed")
 _OF_A_FILE = ("model.access", "model.corrupt")
-_WITH_MANY_MODELS = ("ollama", "lm-studio")
+WITH_MANY_MODELS = ("ollama", "lm-studio")
 
 
 def each_sign(evidence: Evidence) -> list[Weighed]:
-    return [(each.sign, lead) for each in evidence.signs if (lead := _weigh(each, evidence))]
+    weighed = [(each, lead) for each in evidence.signs if (lead := _weigh(each, evidence))]
+    errors = [each for each, lead in weighed if lead.severity == "error"]
+    fails_later = any(source.line > evidence.last_alive for each in errors for source in each.sources)
+    return [(each.sign, _behind(lead) if fails_later and each.outlived else lead) for each, lead in weighed]
+
+
+def _behind(lead: Lead) -> Lead:
+    """One model or request failed, and the server then answered. That does not explain what fails afterwards."""
+    if lead.severity != "error" or not lead.id.startswith(("model.", "input.")):
+        return lead
+    return replace(lead, summary=f"{lead.summary} The server answered after that.", severity="warning")
 
 
 def together(weighed: Sequence[Weighed], evidence: Evidence) -> Iterator[Lead]:
@@ -39,7 +49,10 @@ def together(weighed: Sequence[Weighed], evidence: Evidence) -> Iterator[Lead]:
     # A log that stops tells of a hang only where nothing else went wrong.
     found = [parts.named(sign, lead, evidence) for sign, lead in weighed if not (failed and sign.topic == "hang")]
     found += filter(None, (crashes.backtrace(evidence, failed=failed), builds.unfit(evidence, failed=failed)))
-    yield from platforms.reconsidered(garbage.traced(found, evidence), evidence)
+    run = evidence.run
+    without_gpu = placement.cpu_share(run) == 1 and run.gpus_seen and not run.gpus_seen.value
+    for lead in platforms.reconsidered(garbage.traced(found, evidence), evidence):
+        yield replace(lead, rivals=tuple(id for id in lead.rivals if id != "memory.vram")) if without_gpu else lead
 
 
 def _weigh(sighting: Sighting, evidence: Evidence) -> Lead | None:
@@ -63,7 +76,7 @@ def _weigh(sighting: Sighting, evidence: Evidence) -> Lead | None:
 
 def _is_past(sign: Sign, sighting: Sighting, evidence: Evidence) -> bool:
     """A server outlives its runner's crash, which is still a fault. It does not outlive what keeps it from starting."""
-    if sign.topic == "remark":
+    if sign.topic in ("remark", "failed-request"):
         return False
     if sighting.went_on and (sign.past_once == "serves-soon" or sign.depth in ("failure", "noise")):
         return True
@@ -84,7 +97,7 @@ def _progress(evidence: Evidence) -> Iterator[Progress]:
     yield "runs"
     if len(evidence.models) <= 1:
         yield "runs-its-only-model"
-    if evidence.run.app not in _WITH_MANY_MODELS:
+    if evidence.run.app not in WITH_MANY_MODELS:
         # A program that is started with one model had that model, and its own packages.
         yield "runs-by-itself"
 
@@ -95,6 +108,11 @@ def _against_the_facts(lead: Lead, sign: Sign, sighting: Sighting, evidence: Evi
         # Other lines settle it, which leaves nothing to guess.
         return ruled
     return TOPICS[sign.topic](ruled, sighting, evidence) if sign.topic else ruled
+
+
+def _failed_request(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
+    """Where no answer follows, it matters more than that the machine may lack a GPU."""
+    return replace(lead, severity="warning", depth=lead.depth if sighting.outlived else Depth.SLOW)
 
 
 def _elsewhere(*_: object) -> None:
@@ -110,6 +128,7 @@ TOPICS: dict[str, Weigher] = {
     **no_gpu.TOPICS,
     **slow.TOPICS,
     "remark": lambda lead, *_: replace(lead, severity="warning"),
+    "failed-request": _failed_request,
     "near-the-end": lambda lead, sighting, _: lead if sighting.near_end else None,
     "unless-finished": lambda lead, _, evidence: replace(lead, severity="warning") if evidence.finished else lead,
     **dict.fromkeys(("hang", "wording", "stage"), lambda lead, *_: lead),

@@ -1,0 +1,96 @@
+"""A server's log holds restarts, several models and failed requests. The lines are from real runs."""
+
+import pytest
+
+from tests.doctor.test_explain import cause, read
+from tests.doctor.test_whole_logs import ANSWERS, ON_CPU, ON_GPU, WITH_GPU, WITHOUT_GPU
+
+QUIET = """0.00.001.654 I srv  llama_server: initializing ...
+0.00.006.637 I cmn  common_param: common_params_print_info: verbosity = 3 (adjust with the `-lv N` CLI arg)
+"""
+VERBOSE = """0.00.005.676 I srv  llama_server: initializing ...
+0.00.014.307 I cmn  common_param: common_params_print_info: build 12651 (unknown) with GNU 12.2.0 for Linux x86_64
+"""
+LOADS = "0.00.009.067 I srv    load_model: loading model 'm/{}.gguf'\n".format
+LISTENS = "0.00.915.485 I srv  server_on_li: listening on http://127.0.0.1:56075\n"
+TIMED = (
+    "0.01.562.269 I slot print_timing: id  0 | task 0 |        eval time =     135.67 ms /     4 tokens "
+    "(   45.22 ms per token,    22.11 tokens per second)\n"
+)
+NO_FILE = "0.00.020.728 E gguf_init_from_file: failed to open GGUF file 'm/smoll.gguf' (No such file or directory)\n"
+UNKNOWN = "llama_model_load: error loading model: unknown model architecture: 'qwen9'\n"
+TAKEN = "0.00.007.032 E srv         start: couldn't bind HTTP server socket, hostname: 127.0.0.1, port: 43247\n"
+DIED = 'level=ERROR source=server.go:1654 msg="post predict" error="Post \\"http://127.0.0.1:1/completion\\": EOF"\n'
+FAILS = '[GIN] 2026/12/31 - 09:04:45 | {} |  810.373515ms |       127.0.0.1 | POST     "/api/generate"\n'.format
+
+
+@pytest.mark.parametrize("since", [LISTENS, LISTENS + TIMED])
+def test_a_healthy_server_that_does_not_name_its_build_is_quiet(since):
+    assert read(QUIET + LOADS("smol") + since) == ()
+
+
+@pytest.mark.parametrize("first", [QUIET, VERBOSE], ids=["quiet", "verbose"])
+@pytest.mark.parametrize("second", [QUIET, VERBOSE], ids=["quiet", "verbose"])
+def test_its_restarts_are_told_apart_at_any_verbosity(first, second):
+    assert cause(read(first + LOADS("new") + UNKNOWN + second + TAKEN)) == "network.port"
+    (past,) = read(first + LOADS("smoll") + NO_FILE + second + LOADS("smol") + LISTENS + TIMED)
+    assert (past.id, past.severity) == ("model.access", "warning")
+    assert "started again, at line 5. Since then it has answered" in past.summary
+    # Another model's answer does not show that this one would load.
+    assert cause(read(first + LOADS("new") + UNKNOWN + second + LOADS("smol") + TIMED)) == "model.unsupported"
+
+
+def test_a_model_that_failed_before_an_answer_does_not_explain_a_later_crash():
+    crash, *others = read(WITH_GPU + UNKNOWN + ON_GPU + ANSWERS + DIED)
+    assert (crash.id, crash.severity) == ("engine.bug", "error")
+    assert any("qwen9" in each.summary and "answered after that" in each.summary for each in others)
+    assert cause(read(WITH_GPU + ON_GPU + ANSWERS + UNKNOWN + DIED)) == "model.unsupported"
+    assert cause(read(WITH_GPU + UNKNOWN + ON_GPU + ANSWERS)) == "model.unsupported"
+
+
+def test_a_damaged_model_that_nobody_runs_is_no_fault():
+    unread = (
+        'level=WARN source=model_show_cache.go:336 msg="failed to hydrate local model show cache" model=cut:latest '
+        'error="tensor \\"blk.2.attn_q.weight\\" offset+size (150259616) exceeds file size (150000000)"\n'
+    )
+    assert read(WITH_GPU + unread + ON_GPU + ANSWERS) == ()
+    assert cause(read(WITH_GPU + unread + ON_GPU + DIED)) == "engine.bug"
+
+
+@pytest.mark.parametrize(("status", "found"), [(404, "model.access"), (500, "engine.bug")])
+def test_a_last_request_that_failed_comes_before_the_lack_of_a_gpu(status, found):
+    assert read(WITHOUT_GPU + ON_CPU + ANSWERS + FAILS(status))[0].id == found
+    assert read(WITHOUT_GPU + ON_CPU + FAILS(status) + ANSWERS)[0].id == "engine.cpu-fallback"
+
+
+def test_a_gpus_memory_is_no_suspect_without_a_gpu():
+    assert "memory.vram" in [each.id for each in read(WITH_GPU + ON_GPU + DIED)]
+    assert "memory.vram" not in [each.id for each in read(WITHOUT_GPU + ON_CPU + DIED)]
+
+
+def test_ollamas_search_for_a_driver_is_an_error_only_beside_a_card():
+    searched = WITHOUT_GPU + "cudaSetDevice err: 35\n" + ON_CPU + ANSWERS
+    assert cause(read(searched)) == "none"
+    assert cause(read(f"GPU: NVIDIA GeForce RTX 3060\n{searched}")) == "driver.too-old"
+
+
+@pytest.mark.parametrize("redraw", ["\x1b[K\x1b[?25h\x1b[?2026l\x1b[?2026h\x1b[?25l\x1b[1G", "\r", ""])
+@pytest.mark.parametrize("doing", ["gathering model components", "pulling manifest"])
+def test_a_spinner_is_not_a_model_that_repeats_itself(redraw, doing):
+    spun = "".join(f"{doing} {frame} {redraw}" for frame in "⠙⠙⠹⠼⠴⠦⠧⠇") + f"{doing} \n"
+    assert read(f"{spun}success\n") == ()
+    assert cause(read(spun + UNKNOWN)) == "model.unsupported"
+
+
+def test_garbage_after_a_spinner_still_counts():
+    assert cause(read(f">>> Hello\n⠙ ⠹ ⠸ {'G' * 48}\n")) == "engine.wrong-result"
+
+
+def test_the_installer_is_not_blamed_where_the_engine_finds_no_gpu_either():
+    smi = "| NVIDIA-SMI 550.54.14    Driver Version: 550.54.14    CUDA Version: 12.4     |\n"
+    installer = f"{smi}WARNING: No NVIDIA/AMD GPU detected. Ollama will run in CPU-only mode.\n"
+    assert "install script" in read(installer)[0].summary
+    assert not any(
+        "install script" in each.summary
+        for each in read(installer + "ggml_cuda_init: failed to initialize CUDA: unknown error\n")
+    )
