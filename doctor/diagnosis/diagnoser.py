@@ -105,7 +105,8 @@ def _also_holds(lead: Lead, root: Lead) -> bool:
     """What stays true of a run once the root is cured."""
     if lead.id == "engine.cpu-fallback":
         shown = lead.severity != "warning" or lead.depth == Depth.SLOW
-        return shown and _layer(root) in ("engine", "network", "input")
+        guessed_from_its_line = lead.confidence == "possible" and set(lead.sources) <= set(root.sources)
+        return shown and not guessed_from_its_line and _layer(root) in ("engine", "network", "input")
     return lead.id in ("engine.partial-offload", "engine.slow-build", "engine.stale-server") and (
         lead.confidence != "possible" or root.depth >= Depth.SLOW
     )

@@ -94,3 +94,7 @@ def test_the_installer_is_not_blamed_where_the_engine_finds_no_gpu_either():
         "install script" in each.summary
         for each in read(installer + "ggml_cuda_init: failed to initialize CUDA: unknown error\n")
     )
+
+
+def test_a_line_that_is_known_is_not_also_guessed_at():
+    assert [each.id for each in read("error: invalid argument: --gpu-layer\n")] == ["input.usage"]
