@@ -57,7 +57,7 @@ def test_a_damaged_model_that_nobody_runs_is_no_fault():
     assert cause(read(WITH_GPU + unread + ON_GPU + DIED)) == "engine.bug"
 
 
-@pytest.mark.parametrize(("status", "found"), [(404, "model.access"), (500, "engine.bug")])
+@pytest.mark.parametrize(("status", "found"), [(400, "input.usage"), (404, "model.access"), (500, "engine.bug")])
 def test_a_last_request_that_failed_comes_before_the_lack_of_a_gpu(status, found):
     assert read(WITHOUT_GPU + ON_CPU + ANSWERS + FAILS(status))[0].id == found
     assert read(WITHOUT_GPU + ON_CPU + FAILS(status) + ANSWERS)[0].id == "engine.cpu-fallback"
@@ -98,3 +98,8 @@ def test_the_installer_is_not_blamed_where_the_engine_finds_no_gpu_either():
 
 def test_a_line_that_is_known_is_not_also_guessed_at():
     assert [each.id for each in read("error: invalid argument: --gpu-layer\n")] == ["input.usage"]
+
+
+def test_a_models_words_are_not_guessed_to_be_an_error():
+    reply = "The program conforms to the\nrequired `solve()` function signature.\n"
+    assert read(f"ollama run m\n>>> Hi, introduce yourself\n{reply}") == ()

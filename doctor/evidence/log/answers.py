@@ -10,7 +10,7 @@ from doctor.evidence.log.patterns import says
 from doctor.evidence.log.scan import Hit, Log
 from doctor.evidence.log.tables import cues
 
-_REPLY = 12  # lines
+_REPLY, _LONG_REPLY = 12, 40  # lines
 _LEAST_TOKENS, _TOKENS = 8, 32
 _CLOSE = re.compile(r"""(?<!\\)["'](?:, ?["']|, \w+=|,?$| ?[})]|:\d+ \])| [\d.]+%\)""")
 _ENDS_A_REPLY = r"^\W*>{1,3}\x20|level=|Error|\w_\w+:\x20|\x20t/s|duration:|\$\x20|\d%"
@@ -35,6 +35,12 @@ def flaw_in(log: Log) -> Fact[Flaw] | None:
     turns = [] if log[cues()["users-turn"]] else log[cues()["own-turn"]]
     turn = next((hit for hit in turns if not _ATTRIBUTE.search(hit.text)), None)
     return Fact("template", turn.source) if turn else None
+
+
+def is_in_a_reply(hit: Hit, log: Log) -> bool:
+    """Words that follow a question to a model are the model's, whatever they speak of."""
+    questions = log.between(cues()["asked"], hit.line - _LONG_REPLY, hit.line - 1)
+    return bool(questions) and not says(_NO_QUESTION, questions[-1].text) and not says(_ENDS_A_REPLY, hit.context)
 
 
 def _labelled(log: Log) -> list[tuple[Hit, str]]:

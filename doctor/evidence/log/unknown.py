@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from doctor.evidence.log import harmless, likeness
+from doctor.evidence.log import answers, harmless, likeness
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.prose import voice
 from doctor.evidence.log.scan import Hit, Log
@@ -73,7 +73,7 @@ def _troubles(log: Log, errors: Sequence[Hit]) -> list[Hit]:
     """Every start is full of such words, so they count only near a failure, or else near the log's end."""
     ends = {hit.line for hit in errors or log.ending}
     hits = (hit for hit in log[cues()["trouble"]] if not ends or any(abs(hit.line - end) <= _NEAR for end in ends))
-    return [hit for hit in hits if not says(cues()["routine"], hit.context)]
+    return [hit for hit in hits if not (says(cues()["routine"], hit.context) or answers.is_in_a_reply(hit, log))]
 
 
 def _is_a_message(hit: Hit, log: Log) -> bool:
