@@ -103,3 +103,13 @@ def test_a_line_that_is_known_is_not_also_guessed_at():
 def test_a_models_words_are_not_guessed_to_be_an_error():
     reply = "The program conforms to the\nrequired `solve()` function signature.\n"
     assert read(f"ollama run m\n>>> Hi, introduce yourself\n{reply}") == ()
+
+
+def test_a_quantisation_that_finished_is_not_a_load_that_was_cut_off():
+    read_in = "llama_model_loader: - type  f16:  211 tensors\n"
+    assert read(read_in) and read(f"{read_in}main: quantize time =  5652.29 ms\n") == ()
+
+
+def test_llama_cpp_pythons_server_gets_its_own_advice():
+    (finding,) = read(f"Available chat formats from metadata: chat_template.default\n{UNKNOWN}")
+    assert "pip install --upgrade" in finding.fix.text

@@ -29,8 +29,8 @@ def sites_of(prefix: str, view: View) -> list[str]:
 
 
 def site_holding(engine: str, paths: frozenset[str]) -> str | None:
-    """Where a running process got the engine's package from. vLLM's front end may have mapped only PyTorch."""
-    for package in (PYTHON_PACKAGES[engine], "torch"):
+    """Where a running process got the engine's package from. It may have mapped only what that package imports."""
+    for package in (PYTHON_PACKAGES[engine], "torch", "numpy"):
         for path in sorted(paths):
             if (site := _SITE_IN_PATH.match(path)) and re.match(rf"{package}[/\\]", path[site.end() :]):
                 return site[1]
@@ -73,7 +73,9 @@ def torch_build(site: str, view: View) -> Build:
 
 
 def llama_library(site: str, view: View) -> str | None:
-    found = [path for folder in ("lib/", "") for path in view.matches(site, f"llama_cpp/{folder}*llama.*")]
+    """A wheel brings its own. conda-forge's package uses that of the environment, on Windows in `Library`."""
+    folders = ("llama_cpp/lib", "llama_cpp", "../..", "../../Library/bin")
+    found = [path for folder in folders for path in view.matches(os.path.normpath(f"{site}/{folder}"), "*llama.*")]
     return next((path for path in found if re.search(r"\.(so|dll|dylib)$", path)), None)
 
 

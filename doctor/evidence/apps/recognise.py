@@ -66,7 +66,7 @@ def engine_in(seen: Observed) -> str | None:
         return "lm-studio"
     if named:
         return named
-    if any("/llama_cpp" in path for path in libraries):
+    if any("/llama_cpp" in path or _is_of_its_environment(path, seen.program) for path in libraries):
         return "llama-cpp-python"
     if words[0].startswith("VLLM::") or "vllm" in map(name_of, words[:2]) or _has_compiled_part(mapped, "vllm"):
         return "vllm" if seen.mapped is None or _has_torch(mapped) else None
@@ -75,6 +75,13 @@ def engine_in(seen: Observed) -> str | None:
     # A fork under any name, or a program that embeds llama.cpp.
     has_model = any(word.lower().endswith(".gguf") for word in (*words, *mapped))
     return "llama.cpp" if libraries and has_model else None
+
+
+def _is_of_its_environment(library: str, program: str) -> bool:
+    """conda-forge's llama-cpp-python loads the llama.cpp that is installed beside its Python."""
+    prefix = re.sub(r"(?:/bin)?/[^/]+$", "", program.replace("\\", "/"))
+    own = (f"{prefix}/lib/libllama.", f"{prefix}/Library/bin/llama.")
+    return bool(PYTHON.fullmatch(name_of(program))) and library.startswith(own)
 
 
 def _has_torch(mapped: list[str]) -> bool:

@@ -55,7 +55,7 @@ ANSWERED = rf"{_REPLIED}|eval time ="
 # Only a program that still runs prints these. A timing may be pasted from another run.
 ALIVE = rf"{_LISTENING}|{_REPLIED}|Listening on \S+ \(version|for open-end generation"
 TIMED = r"eval time =|tokens per second|\dT/s|\bt/s\b|eval rate:|prompt throughput: \d{1,3}\.\d tokens"
-FINISHED = rf"{SERVING}|Final estimate|Processed prompts: 100%|Model successfully exported"
+FINISHED = rf"{SERVING}|Final estimate|Processed prompts: 100%|Model successfully exported|quantize time ="
 _PROGRESS = (SERVING, ANSWERED, ALIVE, TIMED, FINISHED)
 _NOT_FOR_LACK = r"of pinned memory:\x20(?:[^o]|o[^u])"
 _LAST_WORDS = 6  # lines

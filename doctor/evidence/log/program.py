@@ -56,6 +56,7 @@ _LM_STUDIO = (
 _PYTHON_BINDING = (
     r"llama.cpp.python|llama_cpp(?:_cuda)?[/\\.]|\bLlama\("
     r"|attribute \WLlama\W|for LlamaCpp|\bn_gpu_layers=|<BOL>AVX = \d \||Llama\.generate:|\bLlamaCpp\("
+    r"|Available chat formats from metadata:|Using gguf chat template:|(?:Guessed|Using fallback) chat format:"
 )
 _PYTORCH = (
     r"torch|_impl_cpu_|device_type of|on the meta device|MPS (?:device|backend)|Tried to allocate \d|cuDNN|ATen_"

@@ -54,6 +54,19 @@ def test_an_engine_is_known_by_its_command_or_its_libraries(command, mapped, eng
     assert engine_in(Observed(pid=5, arguments=tuple(command.split()), mapped=dict.fromkeys(mapped, 1))) == engine
 
 
+@pytest.mark.parametrize(
+    ("program", "library", "engine"),
+    [
+        ("/env/bin/python3.12", "/env/lib/libllama.so.0", "llama-cpp-python"),
+        (r"C:\env\python.exe", r"C:\env\Library\bin\llama.dll", "llama-cpp-python"),
+        ("/env/bin/python3.12", "/opt/lib/libllama.so", "llama.cpp"),
+        ("/env/bin/bee", "/env/lib/libllama.so", "llama.cpp"),
+    ],
+)
+def test_condas_llama_cpp_python_is_known_by_the_library_beside_its_python(program, library, engine):
+    assert engine_in(Observed(pid=5, arguments=(program, "m.gguf"), program=program, mapped={library: 1})) == engine
+
+
 def test_only_the_last_run_of_a_log_counts_and_a_pipe_is_not_read(tmp_path):
     earlier = "msg=\"server config\"\nunknown model architecture: 'gemma4'\noffloaded 1/5 layers to GPU\n"
     assert journal.logged(earlier) == journal.Logged((1, 5), "gemma4")
@@ -117,6 +130,9 @@ def test_each_engine_of_a_python_environment(cuda_build, tmp_path):
     apps = installed_apps(str(tmp_path), {})
     assert backends(apps) == [("vllm", [("cuda", None)]), ("llama-cpp-python", []), ("pytorch", [("cuda", None)])]
     assert [app.version for app in apps] == ["0.21.0", None, "2.11.0+cu130"]
+    # conda-forge's package leaves the library in the environment's own folder.
+    (site / "llama_cpp/lib/libllama.so").rename(tmp_path / ".venv/lib/libllama.so")
+    assert backends(installed_apps(str(tmp_path), {}))[1] == ("llama-cpp-python", [])
 
 
 @pytest.mark.parametrize("name", ["no-such-app", "/bin/ls", "/dev/null", ""])

@@ -183,6 +183,7 @@ TOPICS: dict[str, Weigher] = {
     "load-failed": load_failed,
     "if-failed": if_failed,
     "not-in-a-store": lambda lead, _, evidence: None if evidence.run.app in ("ollama", "lm-studio") else lead,
+    "not-in-the-binding": lambda lead, _, evidence: None if evidence.run.app == "llama-cpp-python" else lead,
     "odd-path": odd_path,
     "remote": remote,
 }
