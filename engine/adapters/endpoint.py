@@ -7,13 +7,16 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlsplit
 
-import requests
 from msgspec import Struct
 
 from feed.base.failures import BadInput, Failure
+
+# It is a quarter of the start of `status`, so it is imported with the first request.
+if TYPE_CHECKING:
+    import requests
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8080
@@ -103,6 +106,8 @@ class Endpoint(Struct, frozen=True):
 
     def call(self, path: str, body: object = None) -> Any:
         """GET, or POST when there is a body. It waits as long as the engine lives; the caller sets the deadline."""
+        import requests
+
         with self._request(path, body) as response:
             try:
                 return response.json()
@@ -114,6 +119,8 @@ class Endpoint(Struct, frozen=True):
 
     def stream(self, path: str, body: object) -> Iterator[Any]:
         """The server-sent events of a streamed answer."""
+        import requests
+
         with self._request(path, body) as response:
             try:
                 for line in response.iter_lines(chunk_size=None):
@@ -124,7 +131,9 @@ class Endpoint(Struct, frozen=True):
 
     def _request(
         self, path: str, body: object, timeout: float | None = None, method: str = "POST"
-    ) -> requests.Response:
+    ) -> "requests.Response":
+        import requests
+
         session = requests.Session()
         session.trust_env = False  # A proxy set for downloads has no way to this machine's own ports.
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
