@@ -175,8 +175,13 @@ def _attend(block: Mapping[str, Floats], state: Floats) -> Floats:
 
     # RoPE turns neighbouring pairs of values, which is to multiply them as complex numbers.
     query, key = ((heads(name).view(np.complex64) * turn).view(np.float32) for name in ("attn_q", "attn_k"))
-    scores = np.where(np.tri(count, dtype=bool), query @ key.transpose(0, 2, 1) / HEAD_SIZE**0.5, -np.inf)
-    shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    mixed = shares / shares.sum(axis=-1, keepdims=True) @ heads("attn_v")
+    # In place: for the long prompt, each copy of this would be megabytes of fresh pages.
+    shares = query @ key.transpose(0, 2, 1)
+    shares /= HEAD_SIZE**0.5
+    np.copyto(shares, -np.inf, where=~np.tri(count, dtype=bool))
+    shares -= shares.max(axis=-1, keepdims=True)
+    np.exp(shares, out=shares)
+    shares /= shares.sum(axis=-1, keepdims=True)
+    mixed = shares @ heads("attn_v")
     result: Floats = mixed.transpose(1, 0, 2).reshape(count, -1) @ block["attn_output"].T
     return result
