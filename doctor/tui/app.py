@@ -76,6 +76,7 @@ class SetupApp(App[None]):
         self._keys: list[Key] = []
         self._hints: list[tuple[str, str]] = []
         self._asking: Prompt | None = None
+        self._bar_shape: tuple[object, ...] | None = None
         self._chat: ChatScreen | None = None
         self._stopper: threading.Thread | None = None
         self._picker, self._body = Picker(), VerticalScroll(id="body", can_focus=False)
@@ -216,16 +217,18 @@ class SetupApp(App[None]):
             self._draw_keys(status)
 
     def _draw_bar(self, status: Status) -> None:
-        bar = self._parts["bar"]
+        bar, shape = self._parts["bar"], None
         if status.activity and not status.prompt:
             width = bar.content_size.width
-            bar.show(frame.activity(status.activity.text, status.share, status.pace, width, time.monotonic()))
+            shape = (status.activity.text, status.share is None, status.pace, width)
+            activity = frame.activity(status.activity.text, status.share, status.pace, width, time.monotonic())
+            bar.show(activity, same_size=shape == self._bar_shape)
         elif content := frame.question(status) if self.viewed == status.page else None:
             if self._asking is not status.prompt or not bar.display:
                 bar.show(content)
         else:
             bar.show(None)
-        self._asking = status.prompt
+        self._asking, self._bar_shape = status.prompt, shape
         bar.set_class(status.prompt is not None, "asking")
 
     def _draw_keys(self, status: Status) -> None:

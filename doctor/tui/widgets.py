@@ -32,10 +32,11 @@ class Card(Static):
         self.border_title = title
         self.display = False
 
-    def show(self, content: RenderableType | None) -> None:
+    def show(self, content: RenderableType | None, *, same_size: bool = False) -> None:
+        """With `same_size`, the screen is not laid out again."""
         self.display = content is not None
         if content is not None:
-            self.update(Group(content))
+            self.update(Group(content), layout=not same_size)
 
 
 class Picker(Widget):
