@@ -1,10 +1,18 @@
 import os
 import signal
+import sys
+import time
 
 import pytest
 from hypothesis import settings
+from msgspec.structs import replace
 
+from doctor.evidence.system import processor
+from doctor.evidence.system.host import probe_host
+from feed.hardware.target import Target
 from tests.support.cli import Cli
+from tests.support.forks import serving_forks
+from tests.support.materials import need
 from tests.support.upstream import serve_upstream
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
@@ -36,6 +44,30 @@ def doctor_home(tmp_path, monkeypatch):
 @pytest.fixture
 def cli(tmp_path):
     return Cli(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def forks():
+    need(sys.platform == "linux", "Linux")
+    with serving_forks() as forks:
+        yield forks
+
+
+@pytest.fixture(scope="session")
+def bandwidth(tmp_path_factory):
+    """This machine's reading, good for the whole run."""
+    home, host = tmp_path_factory.mktemp("bandwidth"), probe_host()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DOCTOR_HOME", str(home))
+        processor.with_processor(Target(platform=host.platform, ram=host.ram_limit or host.ram))
+    return replace(processor.READING.read(home / "bandwidth.json"), until=time.time() + 86400)
+
+
+@pytest.fixture
+def measured_home(doctor_home, bandwidth):
+    """The home remembers the RAM's speed, which is a quarter of the work of a first `setup`."""
+    doctor_home.mkdir(exist_ok=True)
+    processor.READING.write(doctor_home / "bandwidth.json", bandwidth)
 
 
 @pytest.fixture

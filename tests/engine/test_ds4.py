@@ -16,6 +16,8 @@ from tests.support.lab import stage, stand_in_driver
 from tests.support.own_model_engines import local_setup, moe_model, script
 from tests.support.stand_in_engine import engine_runs
 
+pytestmark = pytest.mark.usefixtures("measured_home")
+
 GIB, MIB = 1 << 30, 1 << 20
 PROBES_CONTEXT_MIB = 300  # What the stand-in driver takes off the free memory that it reports.
 

@@ -23,6 +23,8 @@ from tests.support.serving import leftovers
 from tests.support.stand_in_engine import engine_runs
 from tests.support.upstreams import Strata as StrataFeed
 
+pytestmark = pytest.mark.usefixtures("measured_home")
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):

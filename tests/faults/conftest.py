@@ -1,22 +1,14 @@
 import shutil
 import subprocess
-import sys
 
 import pytest
 
 from tests.doctor.flow.conftest import site, tiny_model
-from tests.faults.killable import QuickCli, serving_forks
+from tests.support.forks import QuickCli
 from tests.support.materials import need
 from tests.support.web import serve
 
 __all__ = ["site", "tiny_model"]
-
-
-@pytest.fixture(scope="session")
-def forks():
-    need(sys.platform == "linux", "Linux")
-    with serving_forks() as forks:
-        yield forks
 
 
 @pytest.fixture

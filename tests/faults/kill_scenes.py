@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
-from tests.faults.killable import Forks
 from tests.support.cli import Result
 from tests.support.feeds import Feed
+from tests.support.forks import Forks
 from tests.support.serving import chat
 from tests.support.stand_in_engine import stand_in_package
 

@@ -53,6 +53,7 @@ class Planted(dict):
 
 def test_foreign_files_throughout_a_home_survive_every_command(site, cli, doctor_home, tmp_path):
     rng, theirs = random.Random(0), Planted()
+    (doctor_home / "bandwidth.json").unlink()  # A foreign file is to have its name.
     theirs.plant(rng, [doctor_home / name for name in ("", *OUR_FOLDERS)], NAMES)
     theirs.plant(rng, [doctor_home / "feeds"], NAMES[:-2])
     theirs.plant(rng, [doctor_home / "logs"], [f"server-{site.port}.log"])

@@ -17,7 +17,7 @@ def archives(tmp_path_factory):
 
 
 @pytest.fixture
-def feed(tmp_path, archives):
+def feed(tmp_path, archives, measured_home):
     feed = Feed(tmp_path)
     feed.package = feed.publish(archives[0])
     with serve(feed.folder) as feed.web:

@@ -1,4 +1,4 @@
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pytest
@@ -7,6 +7,7 @@ from engine.adapters.endpoint import spare_port
 from engine.proving.tiny import write_tiny_model
 from tests.support.cli import Cli
 from tests.support.feeds import Feed
+from tests.support.forks import QuickCli
 from tests.support.lab import stand_in_driver
 from tests.support.stand_in_engine import engine_runs, stand_in_package
 
@@ -16,6 +17,8 @@ class Site:
     """A machine with a stand-in driver, and a signed feed of stand-in engines."""
 
     cli: Cli
+    quick: QuickCli
+    """For the commands that only set the scene, or look at it."""
     scratch: Path
     feed: Feed
     model: Path
@@ -35,7 +38,7 @@ class Site:
         return self.run("setup", "--feed", "local", "--yes", "--port", self.port, *arguments, **options)
 
     def install(self, *arguments):
-        done = self.setup("--model", self.model, "--no-serve", *arguments)
+        done = replace(self, cli=self.quick).setup("--model", self.model, "--no-serve", *arguments)
         assert done.code == 0, done
         return done
 
@@ -45,7 +48,7 @@ class Site:
     @property
     def versions(self):
         """Of the active engine and the previous one."""
-        status = self.run("status").json
+        status = replace(self, cli=self.quick).run("status").json
         return [status[role] and status[role]["version"] for role in ("active", "previous")]
 
     @property
@@ -61,8 +64,8 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture
-def site(cli, tmp_path, tiny_model):
-    site = Site(cli, tmp_path, Feed(tmp_path), tiny_model, spare_port())
+def site(cli, forks, tmp_path, tiny_model, measured_home):
+    site = Site(cli, QuickCli(tmp_path, forks), tmp_path, Feed(tmp_path), tiny_model, spare_port())
     site.feed.add()
     site.plug_in("RTX 4090")
     return site

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,17 +36,23 @@ MODULES = (
     "doctor.flow.update",
     "doctor.flow.restart",
     "feed.trust.client",
-    "engine.proving.tiny_network",
+    "engine.proving.tiny_experts",
+    "filelock",
+    "requests",
 )
 
 
 @dataclass
 class Forks:
-    server: subprocess.Popen
     scratch: Path
+    start_server: Callable[[], subprocess.Popen]
+    server: subprocess.Popen | None = None
     pid: int = 0
 
     def start(self, *arguments, env, cwd, step=None, delay=0):
+        # A setup screen that runs in this process ends all its children when it is cancelled, the server among them.
+        if self.server is None or self.server.poll() is not None:
+            self.server = self.start_server()
         # A killed run cannot delete its temporary files.
         env = {**os.environ, "TMPDIR": str(self.scratch), **env}
         order = {"arguments": [*map(str, arguments)], "env": env, "cwd": str(cwd), "step": step, "delay": delay}
@@ -94,14 +101,12 @@ class QuickCli(Cli):
 
 @contextlib.contextmanager
 def serving_forks():
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as servers:
         # A fork must not lose threads that it counts on.
         env = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
         command, root = [sys.executable, "-m", __name__, scratch], Path(__file__).parents[2]
-        with subprocess.Popen(
-            command, cwd=root, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        ) as p:
-            yield Forks(p, Path(scratch))
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        yield Forks(Path(scratch), lambda: servers.enter_context(subprocess.Popen(command, cwd=root, env=env, **pipes)))
 
 
 def _die():
