@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.diagnoser import Explanation
 from doctor.diagnosis.rules.placement import OF_THE_GPU, cpu_share
-from doctor.diagnosis.rules.printed.weighing import WITH_MANY_MODELS
 from doctor.evidence.known import Evidence
 from feed.base.findings import errors
 
@@ -38,8 +37,8 @@ def _sign_of_a_cure(fault: Explanation, failed: Evidence, later: Sequence[Eviden
     """An answer alone is none: it may come from the CPU or from another model, and may be garbage."""
     if fault.id == "engine.cpu-fallback" or fault.id.startswith((*OF_THE_GPU, "arch.", "jit.")):
         return "used the GPU" if any(cpu_share(each.run) not in (None, 1) for each in later) else None
-    # A server of one model that could not open it is cured by the right path.
-    mistyped = fault.id == "model.access" and failed.run.app not in WITH_MANY_MODELS
+    # A llama-server that could not open its model is cured by the right path.
+    mistyped = fault.id == "model.access" and failed.run.app == "llama.cpp"
     alike = [each for each in later if mistyped or failed.models <= each.models]
     if fault.id == "engine.partial-offload":
         return "put the whole model on the GPU" if any(cpu_share(each.run) == 0 for each in alike) else None

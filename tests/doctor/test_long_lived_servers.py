@@ -102,7 +102,7 @@ def test_a_line_that_is_known_is_not_also_guessed_at():
 
 def test_a_models_words_are_not_guessed_to_be_an_error():
     reply = "The program conforms to the\nrequired `solve()` function signature.\n"
-    assert read(f"ollama run m\n>>> Hi, introduce yourself\n{reply}") == ()
+    assert read(f"ollama run m\n>>> Hi, introduce yourself\n{reply}>>> Send a message (/? for help)\n") == ()
 
 
 def test_a_quantisation_that_finished_is_not_a_load_that_was_cut_off():
@@ -113,3 +113,46 @@ def test_a_quantisation_that_finished_is_not_a_load_that_was_cut_off():
 def test_llama_cpp_pythons_server_gets_its_own_advice():
     (finding,) = read(f"Available chat formats from metadata: chat_template.default\n{UNKNOWN}")
     assert "pip install --upgrade" in finding.fix.text
+
+
+@pytest.mark.parametrize("before", ['>>> Install complete. Run "ollama" from the command line.', "> ollama run llama3"])
+def test_what_only_looks_like_a_question_hides_nothing(before):
+    assert read(f"{before}\nunable to open the model store: access is denied\n")[0].id == "model.access"
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "Error: llama runner process has terminated: exit status 2",
+        'level=ERROR source=server.go:1 msg="something unforeseen" error="x y z"',
+    ],
+)
+def test_an_error_that_says_little_does_not_displace_a_known_cause(later):
+    assert "qwen9" in read(f"{UNKNOWN}{ANSWERS}{later}\n")[0].summary
+
+
+def test_a_refused_request_is_no_error_once_the_server_answers():
+    refused = (
+        "srv operator(): got exception: This server does not support metrics endpoint. Start it with `--metrics`\n"
+    )
+    assert (cause(read(LISTENS + refused)), cause(read(LISTENS + refused + TIMED))) == ("input.usage", "none")
+    assert read(WITH_GPU + ON_GPU + FAILS(400) + ANSWERS) == ()
+
+
+@pytest.mark.parametrize(("unit", "found"), [("ollama", "driver.hang"), ("nfs-server", "none")])
+def test_only_an_engine_that_outlives_sigkill_speaks_of_the_gpu(unit, found):
+    assert cause(read(f"{unit}.service: Processes still around after SIGKILL. Ignoring.\n")) == found
+
+
+@pytest.mark.parametrize(
+    ("path", "found"),
+    [("m/dir", "model.access"), ("/mnt/model.file", "model.corrupt"), (f"hub/blobs/{'4a' * 32}", "model.corrupt")],
+)
+def test_only_a_name_without_a_suffix_is_taken_for_a_folder(path, found):
+    assert cause(read(f"gguf_init_from_reader: failed to read magic\nfailed to load model from {path}\n")) == found
+
+
+def test_an_adapters_metadata_counts_only_where_the_load_fails():
+    adapter = "llama_model_loader: - kv   1: general.type str = adapter\n"
+    assert read(adapter + LISTENS + TIMED) == ()
+    assert "LoRA" in read(f"{adapter}llama_model_load_from_file_impl: failed to load model\n")[0].summary

@@ -38,9 +38,10 @@ def flaw_in(log: Log) -> Fact[Flaw] | None:
 
 
 def is_in_a_reply(hit: Hit, log: Log) -> bool:
-    """Words that follow a question to a model are the model's, whatever they speak of."""
-    questions = log.between(cues()["asked"], hit.line - _LONG_REPLY, hit.line - 1)
-    return bool(questions) and not says(_NO_QUESTION, questions[-1].text) and not says(_ENDS_A_REPLY, hit.context)
+    """Words between a question to ollama and its next prompt are the model's, whatever they speak of."""
+    before = log.between(cues()["question"], hit.line - _LONG_REPLY, hit.line - 1)
+    after = log.between(cues()["question"], hit.line + 1, hit.line + _LONG_REPLY)
+    return bool(before and after) and not says(_NO_QUESTION, before[-1].text) and not says(_ENDS_A_REPLY, hit.context)
 
 
 def _labelled(log: Log) -> list[tuple[Hit, str]]:

@@ -50,10 +50,11 @@ _REPLIED = (
     r"\[GIN\].*\| 200 \|.*POST \W/(?:api/(?:chat|generate|embed)|v1/)|POST /\S*(?:completions?|embeddings)\b.*\b200\b"
     r"|Processed prompts: 100%|\] Generated prediction:|CtxLimit: \d+/\d+, Amt: [1-9]"
 )
+_SLOT_ANSWERED = r"slot print_timing: id \d+ \| task \d+ \| eval time"
 SERVING = rf"{_LISTENING}|eval time =|(?:runner|llama-server) started in"
 ANSWERED = rf"{_REPLIED}|eval time ="
 # Only a program that still runs prints these. A timing may be pasted from another run.
-ALIVE = rf"{_LISTENING}|{_REPLIED}|Listening on \S+ \(version|for open-end generation"
+ALIVE = rf"{_LISTENING}|{_REPLIED}|{_SLOT_ANSWERED}|Listening on \S+ \(version|for open-end generation"
 TIMED = r"eval time =|tokens per second|\dT/s|\bt/s\b|eval rate:|prompt throughput: \d{1,3}\.\d tokens"
 FINISHED = rf"{SERVING}|Final estimate|Processed prompts: 100%|Model successfully exported|quantize time ="
 _PROGRESS = (SERVING, ANSWERED, ALIVE, TIMED, FINISHED)

@@ -36,7 +36,8 @@ _NAMES = {
 _BEFORE_GGUF = r"llama\.cpp: loading model|_model_load: (?:loading model|invalid model file)|llama_init_from_file"
 _UNOPENED = r"failed to open|loader: failed to load model from|failed to load CLIP model from"
 _FAILED_PATH = r"failed to load model(?: from|,)? ['\"]?(\S.*)"
-_FILE_NAME = r"\.(?:gguf|bin|safetensors)\b|sha256[-:]"
+# Its last part has no suffix, and is no hash.
+_FOLDER = r"(?!.*(?:sha256|[0-9a-f]{12}))(?:\S*[/\\])?[^\s./\\]*"
 _DIED = r"(?:runner|llama-server) process (?:has terminated|no longer running)|\(Exit code: "
 _OF_A_PATH = ("model.access", "input.usage")
 _HUGE_CONTEXT = 65536  # tokens
@@ -80,7 +81,7 @@ def _empty(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
     lines = (source for each in evidence.signs for source in each.sources if source.line > lead.sources[0].line)
     named = ((source, found[1]) for source in lines if (found := re.search(_FAILED_PATH, source.text)))
     source, path = min(named, key=lambda each: each[0].line, default=(None, ""))
-    if source is None or re.search(_FILE_NAME, path, re.I):
+    if source is None or not re.fullmatch(_FOLDER, path.rstrip()):
         return old_format(lead, sighting, evidence)
     summary = "Nothing can be read from the model's path, and by its name it is a folder."
     return Lead("model.access", lead.depth, "likely", summary, (lead.sources[0], source), advice="model.perhaps-folder")

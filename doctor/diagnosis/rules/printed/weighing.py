@@ -24,16 +24,23 @@ from doctor.evidence.signs import Depth, Progress, Sighting, Sign
 
 Weighed = tuple[Sign, Lead]
 
+_DIED_ANSWERING = "engine.died-answering"
 _OF_A_REQUEST = ("input.usage", "network.failed")
 _OF_A_FILE = ("model.access", "model.corrupt")
-WITH_MANY_MODELS = ("ollama", "lm-studio")
+_WITH_MANY_MODELS = ("ollama", "lm-studio")
 
 
 def each_sign(evidence: Evidence) -> list[Weighed]:
     weighed = [(each, lead) for each in evidence.signs if (lead := _weigh(each, evidence))]
-    errors = [each for each, lead in weighed if lead.severity == "error"]
+    errors = [each for each, lead in weighed if _is_a_new_failure(each, lead)]
     fails_later = any(source.line > evidence.last_alive for each in errors for source in each.sources)
     return [(each.sign, _behind(lead) if fails_later and each.outlived else lead) for each, lead in weighed]
+
+
+def _is_a_new_failure(sighting: Sighting, lead: Lead) -> bool:
+    """A load that fails without a reason, or an error that says nothing, may be the earlier fault told again."""
+    says_little = sighting.sign.vague and sighting.sign.advice != _DIED_ANSWERING
+    return lead.severity == "error" and not says_little and sighting.sign.topic not in ("wording", "stage")
 
 
 def _behind(lead: Lead) -> Lead:
@@ -97,7 +104,7 @@ def _progress(evidence: Evidence) -> Iterator[Progress]:
     yield "runs"
     if len(evidence.models) <= 1:
         yield "runs-its-only-model"
-    if evidence.run.app not in WITH_MANY_MODELS:
+    if evidence.run.app not in _WITH_MANY_MODELS:
         # A program that is started with one model had that model, and its own packages.
         yield "runs-by-itself"
 
@@ -110,8 +117,10 @@ def _against_the_facts(lead: Lead, sign: Sign, sighting: Sighting, evidence: Evi
     return TOPICS[sign.topic](ruled, sighting, evidence) if sign.topic else ruled
 
 
-def _failed_request(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
+def _failed_request(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """Where no answer follows, it matters more than that the machine may lack a GPU."""
+    if sighting.outlived and lead.id == "input.usage":
+        return None
     return replace(lead, severity="warning", depth=lead.depth if sighting.outlived else Depth.SLOW)
 
 
