@@ -174,6 +174,11 @@ class Run(Struct, frozen=True, kw_only=True):
         """It is known to have loaded none."""
         return self.backends_loaded is not None and not self.backends_loaded.value
 
+    @property
+    def sees_no_gpu(self) -> bool:
+        """It is known to have looked for a GPU, and found none."""
+        return self.gpus_seen is not None and not self.gpus_seen.value
+
 
 class Crash(Struct, frozen=True):
     """The thread of a backtrace that faulted."""

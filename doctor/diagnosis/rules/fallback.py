@@ -73,7 +73,7 @@ def _on_purpose(evidence: Evidence) -> Lead | None:
 def _shows_no_gpu(run: Run) -> tuple[Source, ...]:
     """The other apps load no back end for a GPU once they are told to use none."""
     unloaded = run.backends_loaded if run.lacks_backend and run.app in ("llama.cpp", "llama-cpp-python") else None
-    unseen = run.gpus_seen if run.gpus_seen and not run.gpus_seen.value else None
+    unseen = run.gpus_seen if run.sees_no_gpu else None
     if unseen and run.app == "ollama" and run.gpus_seen_by == "plan":
         # Its plan says so for `num_gpu` 0 too.
         unseen = None
@@ -102,7 +102,7 @@ def _why_on_cpu(evidence: Evidence) -> Lead:
         return replace(lead, summary=summary, sources=cite(run.backends_built), advice="cpu.build", blame="package")
     if reason := ollama.passed_over(lead, evidence):
         return reason
-    if run.gpus_seen and not run.gpus_seen.value:
+    if run.sees_no_gpu:
         summary = "The engine finds no GPU that it can use, and runs on the CPU."
         lead = replace(lead, confidence="likely", summary=summary, sources=cite(run.gpus_seen, run.torch))
         lead = replace(lead, rivals=("container.no-gpu",) if evidence.machine.host.container else ())

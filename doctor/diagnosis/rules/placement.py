@@ -26,7 +26,7 @@ def cpu_share(run: Run) -> float | None:
     if run.gpu_bytes:
         on_cpu = run.cpu_bytes.value if run.cpu_bytes else 0
         return on_cpu / (on_cpu + run.gpu_bytes.value) if on_cpu > LEAST_EXPERTS else 0.0
-    return 1.0 if run.gpus_seen and not run.gpus_seen.value else None
+    return 1.0 if run.sees_no_gpu else None
 
 
 def cite_placement(run: Run) -> tuple[Source, ...]:

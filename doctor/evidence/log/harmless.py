@@ -121,6 +121,11 @@ def _is_cut_off(hit: Hit, log: Log) -> bool:
     return bool(log.ending) and log.ending[-1].line - hit.line < _LISTED_AFTER
 
 
+def last_alive(log: Log) -> int:
+    """The last line that only a running program prints, or 0."""
+    return hit.line if (hit := log.last(ALIVE)) else 0
+
+
 def is_last_word(hit: Hit, log: Log) -> bool:
     """The log ends soon after it, and the program does not get any further."""
     end = log.ending[-1].line if log.ending else None

@@ -48,9 +48,8 @@ def _evidence(log: Log, signs: Sequence[Sign], known: Evidence | None = None) ->
     stated = [each for each in seen if each.voice != "guessed"]
     run = load.with_load(program.program_in(log, stated, known.system), log, stated)
     finished, answered = bool(log[harmless.FINISHED]), bool(log[harmless.ANSWERED])
-    known = replace(known, finished=finished, answered=answered)
-    last_alive = max((hit.line for hit in log[harmless.ALIVE]), default=0)
-    return replace(known, run=run, signs=seen, crash=stacks.faulting(log), last_alive=last_alive)
+    crash, alive = stacks.faulting(log), harmless.last_alive(log)
+    return replace(known, run=run, signs=seen, crash=crash, finished=finished, answered=answered, last_alive=alive)
 
 
 def _runs(log: Log, signs: Sequence[Sign], as_one: Evidence | None) -> tuple[Evidence, ...]:

@@ -38,7 +38,7 @@ def sightings(log: Log, signs: Sequence[Sign], vendor: Vendor | None) -> Iterato
                     how,
                     only_warned=all(says(rf"{_WARNING}|\bINFO\b", hit.context) for hit in heard),
                     went_on=bool(log.between(harmless.SERVING, last + 1, last + _SOON)),
-                    outlived=any(alive.line > last for alive in log[harmless.ALIVE][-1:]),
+                    outlived=harmless.last_alive(log) > last,
                     near_end=any(end.line - last <= _FEW for end in log.ending[-1:]),
                     raised=any(says(_RAISED, hit.context) for hit in heard),
                     case=next((case for case in sign.cases if _fits(case, quoted[0])), None),

@@ -61,7 +61,7 @@ def _shown_by(lead: Lead, evidence: Evidence, name: str, *gpus: Fact[Device]) ->
 
 
 def _finds_none(lead: Lead, evidence: Evidence) -> bool:
-    unseen = evidence.run.gpus_seen and not evidence.run.gpus_seen.value and not evidence.run.backends_built
+    unseen = evidence.run.sees_no_gpu and not evidence.run.backends_built
     return lead.advice == "rocm.unseen" or bool(unseen and lead.id == "engine.cpu-fallback")
 
 

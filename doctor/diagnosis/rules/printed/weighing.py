@@ -56,8 +56,7 @@ def together(weighed: Sequence[Weighed], evidence: Evidence) -> Iterator[Lead]:
     # A log that stops tells of a hang only where nothing else went wrong.
     found = [parts.named(sign, lead, evidence) for sign, lead in weighed if not (failed and sign.topic == "hang")]
     found += filter(None, (crashes.backtrace(evidence, failed=failed), builds.unfit(evidence, failed=failed)))
-    run = evidence.run
-    without_gpu = placement.cpu_share(run) == 1 and run.gpus_seen and not run.gpus_seen.value
+    without_gpu = evidence.run.sees_no_gpu and placement.cpu_share(evidence.run) == 1
     for lead in platforms.reconsidered(garbage.traced(found, evidence), evidence):
         yield replace(lead, rivals=tuple(id for id in lead.rivals if id != "memory.vram")) if without_gpu else lead
 
