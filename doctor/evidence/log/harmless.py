@@ -23,6 +23,7 @@ _PASSED_OVER = r"amdgpu is not supported|unsupported Radeon iGPU|dropping integr
 _A_CARD = r"dropping integrated.*(?:GeForce|RTX \w?\d\d\d|Radeon RX \d\d\d\d)"
 _WARNED = r"\bwarn|\x20W\x20|\bINFO\b"
 GPU_DEVICE = r"(?:CUDA|ROCm|HIP|Vulkan|SYCL|MTL|OpenCL)\d+\w*|CUDA_Split|Metal\w*"
+GPU_LISTED = rf"<BOL>(?:{GPU_DEVICE}): .*MiB"  # a row of llama.cpp's `--list-devices`
 # "offloaded 33/33 layers" is no proof: some builds print it after CUDA failed to start.
 GPU_BUFFER = (
     rf"\b(?:{GPU_DEVICE}) (?:model |KV |compute )?buffer size|(?:buffer|backend)=(?:CUDA|ROCm|Vulkan|Metal)"

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from doctor.evidence.known import Fact, Run, Witness
-from doctor.evidence.log import harmless, layers, prose, vram
+from doctor.evidence.log import layers, prose, vram
+from doctor.evidence.log.harmless import GPU_LISTED
 from doctor.evidence.log.load_lines import SIZE, Load, total_size
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.program import number_in, shown_by
@@ -37,7 +38,6 @@ _EXPERTS = (
 _NAMED_MEMORY = r"(?:\b[RG]TX|\bRX|\bGPU:|\b[2-5]0[5-9]0(?:\x20?Ti)?)\x20?[\w\x20]{0,24}?[\x20(](\d\d?)\x20?GB\b"
 _OF_RAM = r"^\W*(?:of\x20)?(?:DDR|RAM|system)"
 _LISTING = r"<BOL>Available devices:"
-_LISTED = rf"<BOL>(?:{harmless.GPU_DEVICE}): .*MiB"
 # Among the lines that say that there is no GPU.
 _OF_THE_INSTALLER = r"CPU-only mode"
 _OF_THE_PLAN = r"offload"
@@ -46,7 +46,7 @@ _ONE_SEARCH = r"failure during .*GPU discovery"
 
 _PATTERNS = (
     *(_BEGUN, _MODEL_SIZE, _PARAMETERS, _CONTEXT, _CONTEXT_SET, _SLOTS, _ASKED, _ALL_IN_A_BENCHMARK),
-    *(_ASKED_OF_OLLAMA, _CPU_CHOSEN, _AUTOMATIC, _EXPERTS, _NAMED_MEMORY, _LISTING, _LISTED, _FAILED_PATH),
+    *(_ASKED_OF_OLLAMA, _CPU_CHOSEN, _AUTOMATIC, _EXPERTS, _NAMED_MEMORY, _LISTING, GPU_LISTED, _FAILED_PATH),
 )
 QUOTAS = dict.fromkeys(_PATTERNS, QUOTA) | layers.QUOTAS | vram.QUOTAS
 
@@ -59,7 +59,7 @@ def with_load(run: Run, log: Log, signs: Sequence[Sighting]) -> Run:
     if run.at_a_gpus_pace:
         not_found = [each for each in not_found if not all(says(_ONE_SEARCH, line.text) for line in each.sources)]
     wanted = [each.sources[0] for each in signs if each.sign.topic in ("gpu-not-found", "no-gpu-code")]
-    empty_list = [hit.source for hit in log[_LISTING] if not log.between(_LISTED, hit.line, hit.line + 3)]
+    empty_list = [hit.source for hit in log[_LISTING] if not log.between(GPU_LISTED, hit.line, hit.line + 3)]
     contexts = load.before(_CONTEXT) or load.before(_CONTEXT_SET)
     unseen = [each.sources[0] for each in not_found] + empty_list
     run = replace(

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from doctor.evidence.gpu.libraries import role_of
 from doctor.evidence.known import Evidence, Fact
-from doctor.evidence.log import prose, speeds
+from doctor.evidence.log import harmless, prose, speeds
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.scan import QUOTA, Hit, Log
 from doctor.evidence.search_path import SONAMES, folder_of, kind_of
@@ -127,8 +127,6 @@ _JOB_HAS_A_GPU = (
 )
 _VENUS = r"Virtio-GPU Venus"
 _LOCALAI = r"NGPULayers:|with internal loader|\bLocalAI(?:,|\x20v)|localai/localai"
-# A row of llama.cpp's `--list-devices`.
-_DEVICE_LISTED = r"<BOL>(?:CUDA|ROCm|Vulkan|SYCL|MTL)\d+: .*MiB free"
 _IGNORED_BY_PODMAN = r"podman.*--gpus"  # before its version 5
 # Each pass of ollama's search names lib/ollama and one folder in it. It names the first alone if there is no other.
 _NO_GPU_FOLDER = r"discovery took.*(?:OLLAMA_LIBRARY_PATH|libDirs)=\[[^\x20\]]+\]"
@@ -141,7 +139,7 @@ _PATTERNS = (
     *(_RADEON, _CLAIMED, _ARM, _NO_DRIVER, _KUBERNETES, _JETSON, _SUSPEND, _NIXOS, _NO_SLICE, _SLICE),
     *(_VM, _OLD_BITSANDBYTES, _INTEL_MAC, _ROCM_LISTED, _ROCM_SERVES, _IN_USE, *speeds.PATTERNS),
     *(_GIVEN_GPU, _NO_GPU_FOLDER, _DROPPED, _REFRESH, _FLASHINFER_TARGET, _LINUXBREW),
-    *(_GIVEN_KFD, _CLUSTER, _JOB_HAS_A_GPU, _VENUS, _LOCALAI, _DEVICE_LISTED),
+    *(_GIVEN_KFD, _CLUSTER, _JOB_HAS_A_GPU, _VENUS, _LOCALAI, harmless.GPU_LISTED),
     *(*_MAKERS.values(), *_BACKENDS.values(), *_SYSTEMS.values()),
 )
 QUOTAS = dict.fromkeys(_PATTERNS, QUOTA) | {_LIBRARY: 500}
@@ -197,7 +195,7 @@ def machine_in(log: Log) -> Evidence:
         "job-has-a-gpu": log.first(_JOB_HAS_A_GPU),
         "venus": log.first(_VENUS),
         "localai": log.first(_LOCALAI),
-        "device-listed": log.first(_DEVICE_LISTED),
+        "device-listed": log.first(harmless.GPU_LISTED),
         "linuxbrew": log.first(_LINUXBREW),
         "no-gpu-folder": log.first(_NO_GPU_FOLDER),
         "dropped": log.first(_DROPPED),
