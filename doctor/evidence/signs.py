@@ -14,6 +14,7 @@ Blame = Literal["machine", "package", "model", "engine", "settings", "unknown"]
 Task = Literal["compiling", "conversion"]
 Product = Literal["ollama", "koboldcpp", "lm-studio", "vllm", "localai", "gpt4all", "llamafile"]
 Search = Literal["rocm", "ollama-for-nvidia"]
+Spoiler = Literal["template", "context"]
 Progress = Literal["serves-soon", "runs", "runs-its-only-model", "runs-by-itself"]
 CIRCUMSTANCES = (
     *("small-board", "old-cpu", "ram-size", "model-size", "musl", "large-pages"),
@@ -101,6 +102,8 @@ class Sign(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Whose search for a GPU found none, where that is not a CUDA program's or nvidia-smi's."""
     past_once: Progress | None = None
     """What shows that the program got over it, so that it is only a warning."""
+    spoils: Spoiler | None = None
+    """What it shows to be amiss in the model's input, so that garbage is no fault of the engine."""
     topic: str | None = None
     """Names the rule that weighs it against the other facts."""
     rivals: tuple[FindingId, ...] = ()

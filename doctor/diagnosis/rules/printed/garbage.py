@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from doctor.diagnosis.rules import placement, usual
 from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.evidence.known import Evidence, Fact, Flaw, Option
-from doctor.evidence.signs import Depth
+from doctor.evidence.signs import Depth, Spoiler
 from doctor.evidence.source import Source
 
 _GARBAGE = Lead("engine.wrong-result", Depth.CRASH, "possible", "", rivals=("model.corrupt", "kernel.wrong-result"))
@@ -25,13 +25,10 @@ _RUNS_ON: dict[Flaw, str] = {
     "loop": "The answer repeats a sentence, most often because of the template, the sampling or a full context.",
 }
 _UNPARSED = "The model's thinking and its channels' marks land in the answer: the server does not parse this format."
-_OVERRUN = ("the text outran the context, and part of it was dropped", "garbage.overrun")
-_BEFORE_THE_ENGINE = {
-    "garbage.template": ("the model does not get its own chat template", "garbage.untemplated"),
-    "usage.shifted": _OVERRUN,
-    "usage.context": _OVERRUN,
+_SPOILT: dict[Spoiler, tuple[str, str]] = {
+    "template": ("the model does not get its own chat template", "garbage.untemplated"),
+    "context": ("the text outran the context, and part of it was dropped", "garbage.overrun"),
 }
-"""What spoils an answer that is computed rightly, by the advice of the sign that shows it."""
 
 
 def traced(leads: Sequence[Lead], evidence: Evidence) -> list[Lead]:
@@ -75,8 +72,8 @@ def _suspect(shown: tuple[Source, ...], evidence: Evidence) -> Lead:
         found = because("copies between the GPUs are corrupted, as some boards do", "gpu.p2p", spread.source)
         return replace(found, id="gpu.p2p", rivals=(lead.id,))
     for each in evidence.signs:
-        if each.sign.advice in _BEFORE_THE_ENGINE and each.sign.depth in ("slow", "noise"):
-            return because(*_BEFORE_THE_ENGINE[each.sign.advice], each.sources[0])
+        if each.sign.spoils:
+            return because(*_SPOILT[each.sign.spoils], each.sources[0])
     if placement.cpu_share(run) == 1 and not run.has_backend:
         return because("this version computes this model wrongly, or the model's file is bad", "garbage.on-cpu")
     if (spread := run.option("several-gpus")) and run.app == "llama.cpp" and not _option(evidence):
