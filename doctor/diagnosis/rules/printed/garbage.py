@@ -68,15 +68,13 @@ def _suspect(shown: tuple[Source, ...], evidence: Evidence) -> Lead:
         summary = f"The output is garbage, most often because {why}."
         return replace(lead, summary=summary, advice=advice, sources=(*shown, *sources))
 
-    if run.app == "pytorch" and (spread := run.option("several-gpus")):
-        found = because("copies between the GPUs are corrupted, as some boards do", "gpu.p2p", spread.source)
-        return replace(found, id="gpu.p2p", rivals=(lead.id,))
     for each in evidence.signs:
         if each.sign.spoils:
             return because(*_SPOILT[each.sign.spoils], each.sources[0])
     if placement.cpu_share(run) == 1 and not run.has_backend:
         return because("this version computes this model wrongly, or the model's file is bad", "garbage.on-cpu")
-    if (spread := run.option("several-gpus")) and run.app == "llama.cpp" and not _option(evidence):
+    spread = run.option("several-gpus")
+    if spread and (run.app == "pytorch" or (run.app == "llama.cpp" and not _option(evidence))):
         found = because("copies between its GPUs are corrupted, or the engine has a bug", "garbage.gpus", spread.source)
         return replace(found, id="gpu.p2p", rivals=(lead.id, "model.corrupt"))
     backend, sources = usual.backend(evidence)
