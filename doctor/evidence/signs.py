@@ -16,11 +16,6 @@ Product = Literal["ollama", "koboldcpp", "lm-studio", "vllm", "localai", "gpt4al
 Search = Literal["rocm", "ollama-for-nvidia"]
 Spoiler = Literal["template", "context"]
 Progress = Literal["serves-soon", "runs", "runs-its-only-model", "runs-by-itself"]
-CIRCUMSTANCES = (
-    *("small-board", "old-cpu", "ram-size", "model-size", "musl", "large-pages"),
-    *("go-frame", "step", "foreign-model", "long-prompt", "default-layers"),
-)
-"""The topics of signs that are no fault, and only help to explain one."""
 
 
 class Depth(IntEnum):
@@ -90,12 +85,14 @@ class Sign(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A program may only warn of it, and do without."""
     vague: bool = False
     """It says that something failed, and hardly what. A wording or a stage then gives a better guess."""
+    votes: bool = True
+    """An unknown error that reads like its examples may have its cause. Not so if they are no fault by themselves."""
     mid_answer: bool = False
     """It broke off a request. However vague, that is a new failure, and not an earlier one told again."""
     latest: bool = False
     """Its last lines count, and not its first: a run may slow down as it goes."""
     task: Task | None = None
-    """Only that task prints it. The table that it stands in says so."""
+    """Only that task prints it."""
     app: Product | None = None
     """Its summary speaks of that app's parts, so it is no guess for another's log."""
     search: Search | None = None

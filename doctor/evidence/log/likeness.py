@@ -10,7 +10,7 @@ from itertools import islice, pairwise
 from msgspec import Struct
 
 from doctor.evidence.log.tables import tables
-from doctor.evidence.signs import CIRCUMSTANCES, Message, Sign
+from doctor.evidence.signs import Message, Sign
 
 # Folders, loggers' fields, format strings' blanks and programs' names hold the same words whatever went wrong.
 _BESIDE_THE_POINT = re.compile(
@@ -24,11 +24,6 @@ _ENDING = re.compile(r"(?<=...)(?:ation|ing|ure|ed|es|s|e)$")
 _FILLER = re.compile(
     r"an|the|to|of|in|is|are|was|be|been|for|on|at|by|with|and|but|or|it|this|that|as|from|your?|please"
     r"|msg|err|errors?|info|warn|warning|debug|host|runtime|exception|exit|exited|status|code|signal"
-)
-_NO_FAULT = (
-    *(*CIRCUMSTANCES, "stage", "remark", "failed-request", "no-gpu-seen", "web-page", "on-musl"),
-    *("last-resort", "still-writing", "long-request", "unless-crawling", "full-context", "last-speed", "drafts"),
-    "endless",
 )
 _STEM = 7  # letters
 _NEAREST = 50
@@ -76,7 +71,7 @@ def _is_enough(example: Example, terms: set[str]) -> bool:
 
 
 def examples() -> list[Example]:
-    signs = (sign for sign in (*tables().sign, *tables().wording) if not sign.vague and sign.topic not in _NO_FAULT)
+    signs = (sign for sign in (*tables().sign, *tables().wording) if sign.votes and not sign.vague)
     return [Example(sign, message, _counted(message)) for sign in signs for message in sign.messages]
 
 

@@ -4,12 +4,11 @@ import tomllib
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import get_args
 
 import msgspec
 from msgspec import Struct
 
-from doctor.evidence.signs import Message, Sign, Task
+from doctor.evidence.signs import Message, Sign
 from feed.base.findings import FindingId
 
 # Between signs of equal weight, the first wins.
@@ -77,10 +76,10 @@ def tables() -> Tables:
     merged: dict[str, list[object]] = {}
     for name in _FILES:
         text = (Path(__file__).with_name("signs") / f"{name}.toml").read_text(encoding="utf-8")
-        for key, rows in tomllib.loads(text).items():
-            if key == "sign" and name in get_args(Task):
-                rows = [row | {"task": name} for row in rows]
-            merged.setdefault(key, []).extend(rows)
+        file = tomllib.loads(text)
+        defaults = file.pop("defaults", {})
+        for key, rows in file.items():
+            merged.setdefault(key, []).extend(defaults | row if key == "sign" else row for row in rows)
     return msgspec.convert(merged, Tables)
 
 

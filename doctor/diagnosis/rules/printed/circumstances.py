@@ -5,7 +5,7 @@ from itertools import pairwise
 from doctor.diagnosis.rules.leads import Lead, Weigher
 from doctor.diagnosis.rules.oversize import BYTES_AT_4_BITS
 from doctor.evidence.known import Evidence
-from doctor.evidence.signs import CIRCUMSTANCES, Sighting
+from doctor.evidence.signs import Sighting
 from doctor.evidence.source import Source
 
 USUAL_MODEL = 7  # billions of parameters
@@ -98,4 +98,9 @@ def seen(evidence: Evidence, topic: str) -> Sighting | None:
     return next((each for each in evidence.signs if each.sign.topic == topic and each.voice != "guessed"), None)
 
 
-TOPICS: dict[str, Weigher] = dict.fromkeys(CIRCUMSTANCES, lambda *_: None)
+_CIRCUMSTANCES = (
+    *("small-board", "old-cpu", "ram-size", "model-size", "musl", "large-pages"),
+    *("go-frame", "step", "foreign-model", "long-prompt", "default-layers"),
+)
+"""The topics of signs that are no fault, and only help to explain one."""
+TOPICS: dict[str, Weigher] = dict.fromkeys(_CIRCUMSTANCES, lambda *_: None)
