@@ -27,7 +27,7 @@ Option = Literal[
     "eager",
 ]
 Flaw = Literal["garbage", "loop", "template", "channels"]
-Witness = Literal["installer", "plan"]
+Witness = Literal["installer", "plan", "flags"]
 Stage = Literal["linking", "fetching", "reading", "compiling"]
 GPUS_PACE = 50  # tokens a second
 
@@ -129,7 +129,7 @@ class Run(Struct, frozen=True, kw_only=True):
     """Logical ones."""
     gpus_seen: Fact[int] | None = None
     gpus_seen_by: Witness | None = None
-    """ollama's install script or its plan for a load, which may say that there is none where there is one."""
+    """ollama's install script, its plan for a load, or llama.cpp's check of its flags: each may miss a GPU."""
     integrated: Fact[str] | None = None
     """A processor's own graphics, which it uses though the machine has a card."""
     vram: Fact[int] | None = None

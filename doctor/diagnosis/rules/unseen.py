@@ -46,7 +46,7 @@ def with_reason(lead: Lead, evidence: Evidence) -> Lead:
             advice="cpu.installer",
             severity="warning",
         )
-    if (listed := evidence.shown("device-listed")) and _denies_its_gpu(run):
+    if (listed := evidence.shown("device-listed")) and run.app == "llama.cpp" and run.gpus_seen_by == "flags":
         summary = "llama.cpp lists a GPU, and yet says that it has none to use: most often a bug in this build."
         return Lead("engine.bug", lead.depth, "likely", summary, (*lead.sources, *listed), advice="cpu.listed")
     if forced := evidence.machine.env.get(ollama.LIBRARY):
@@ -94,11 +94,6 @@ def _only_the_installer(run: Run) -> bool:
     """Nothing but ollama's install script says that there is no GPU."""
     placed = run.layers or run.cpu_share or run.gpu_bytes or run.backends_loaded
     return run.gpus_seen_by == "installer" and not placed
-
-
-def _denies_its_gpu(run: Run) -> bool:
-    """Without any error of a back end's before it."""
-    return run.app == "llama.cpp" and run.gpus_seen is not None and "no usable GPU" in run.gpus_seen.source.text
 
 
 def _usual_reason(evidence: Evidence) -> str | None:

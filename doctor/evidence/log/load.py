@@ -40,7 +40,7 @@ _OF_RAM = r"^\W*(?:of\x20)?(?:DDR|RAM|system)"
 _LISTING = r"<BOL>Available devices:"
 # Among the lines that say that there is no GPU.
 _OF_THE_INSTALLER = r"CPU-only mode"
-_OF_THE_PLAN = r"offload"
+_FIRST_WITNESS: dict[Witness, str] = {"flags": r"no usable GPU", "plan": r"offload"}
 # ollama searches once with each library, and again for each load.
 _ONE_SEARCH = r"failure during .*GPU discovery"
 
@@ -83,7 +83,8 @@ def with_load(run: Run, log: Log, signs: Sequence[Sighting]) -> Run:
 def _witness(not_found: Sequence[Sighting]) -> Witness | None:
     if not_found and all(says(_OF_THE_INSTALLER, line.text) for each in not_found for line in each.sources):
         return "installer"
-    return "plan" if not_found and says(_OF_THE_PLAN, not_found[0].sources[0].text) else None
+    first = not_found[0].sources[0].text if not_found else ""
+    return next((name for name, pattern in _FIRST_WITNESS.items() if says(pattern, first)), None)
 
 
 def _only(hits: Sequence[Hit], unit: int) -> Fact[int] | None:
