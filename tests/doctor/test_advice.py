@@ -55,6 +55,21 @@ def test_advice_is_not_in_the_terms_of_another_app_or_system(circumstances, entr
         assert not re.search(foreign, word(f"{{{name}}}", evidence(**circumstances), {}), re.I), name
 
 
+@pytest.mark.parametrize(
+    ("app", "entry", "gone"),
+    [
+        ("vllm", "bug.pinned", "VLLM_USE_V2_MODEL_RUNNER"),
+        ("vllm", "memory.host", "--swap-space"),
+        ("vllm", "bug.attention", "VLLM_ATTENTION_BACKEND"),
+        ("ollama", "state.noexec", "OLLAMA_TMPDIR"),
+    ],
+)
+def test_a_setting_that_an_engine_has_dropped_is_advised_only_for_older_versions(app, entry, gone):
+    sentences = word(f"{{{entry}}}", evidence(app), VALUES).split(". ")
+    (sentence,) = (each for each in sentences if gone in each)
+    assert "older versions" in sentence.lower()
+
+
 def test_a_value_from_a_log_stays_text():
     assert word("{kind}.", evidence(), {"kind": "{update}"}) == "{update}."
 
