@@ -42,6 +42,13 @@ def test_the_first_step_against_garbage_fits_the_run(run, step):
     assert read(f"{run}\n{GARBAGE}")[0].fix.text.startswith(step)
 
 
+def test_a_cut_prompt_is_suspected_before_the_copies_between_pytorchs_gpus():
+    run = 'PyTorch version: 2.5.1+cu124\nos.environ["CUDA_VISIBLE_DEVICES"] = "0,1"\n'
+    cut = "Token indices sequence length is longer than the specified maximum sequence length\n"
+    assert read(run + GARBAGE)[0].fix.text.startswith("Try one GPU")
+    assert "outran the context" in read(run + cut + GARBAGE)[0].summary
+
+
 def test_a_fault_of_the_gpu_is_the_cause_of_garbage_that_follows_it():
     fault = "amdgpu 0000:0b:00.0: amdgpu: [gfxhub] page fault (src_id:0 ring:24 vmid:5 pasid:32773)\n"
     assert read(fault + GARBAGE)[0].id == "driver.crash"
