@@ -4,8 +4,9 @@ import re
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import ollama, unseen, usual, visibility
+from doctor.diagnosis.rules import likeliest, ollama, unseen, visibility
 from doctor.diagnosis.rules.leads import Lead, cite
+from doctor.diagnosis.rules.oversize import too_large
 from doctor.diagnosis.rules.placement import HUGE_CONTEXT, cite_placement, cpu_share, fits_now, why_it_does_not_fit
 from doctor.evidence.known import Evidence, Run
 from doctor.evidence.signs import Depth
@@ -93,7 +94,21 @@ def _asked_in_vain(lead: Lead, run: Run) -> Lead:
     lead = replace(lead, confidence="possible", summary=summary, advice="cpu.build")
     if run.app != "llama-cpp-python" or run.has_backend:
         return lead
-    return replace(lead, summary=f"{summary} Most often {usual.PLAIN_INSTALL}.", blame="package")
+    return replace(lead, summary=f"{summary} Most often {likeliest.PLAIN_INSTALL}.", blame="package")
+
+
+def _no_gpu_or_no_room(lead: Lead, evidence: Evidence) -> Lead:
+    """`lead` has the start of a sentence. Some layers fit on nearly any GPU, so as a rule none was found."""
+    lead = replace(lead, advice="cpu.unexplained")
+    either = replace(lead, summary=f"{lead.summary}: the engine finds no GPU that it can use, or none with room.")
+    if evidence.probed:
+        return either
+    if oversized := too_large(either, evidence):
+        return replace(oversized, advice="slow.too-large")
+    if evidence.run.gpu_listed:
+        full = likeliest.Reason("the GPU that it found has no room for this model's context", advice="placed.no-room")
+        return likeliest.added(replace(lead, summary=f"{lead.summary}."), full)
+    return likeliest.added(either, likeliest.no_gpu(evidence))
 
 
 def _why_on_cpu(evidence: Evidence) -> Lead:
@@ -123,10 +138,8 @@ def _why_on_cpu(evidence: Evidence) -> Lead:
             if run.backends_loaded or run.vram or run.vram_free or evidence.probed:
                 return lead
             # It says the same where it has no GPU to judge.
-            summary = (
-                "ollama put no layer on the GPU, so the model runs on the CPU: it finds no GPU, or none with room."
-            )
-            return replace(lead, summary=summary, advice="cpu.unexplained")
+            summary = "ollama put no layer on the GPU, so the model runs on the CPU"
+            return _no_gpu_or_no_room(replace(lead, summary=summary), evidence)
         if run.asks_for_layers:
             return _asked_in_vain(lead, run)
         summary = "No layer was put on the GPU, so the model runs on the CPU: it appears that none was asked for."
@@ -136,7 +149,7 @@ def _why_on_cpu(evidence: Evidence) -> Lead:
             return _asked_in_vain(lead, run)
         summary = "No layer was put on the GPU, so the model runs on the CPU."
         if run.app == "llama-cpp-python" and not run.has_backend:
-            summary += f" Most often {usual.PLAIN_INSTALL}, or no layer was asked for."
+            summary += f" Most often {likeliest.PLAIN_INSTALL}, or no layer was asked for."
         return replace(lead, confidence="likely", summary=summary, advice="cpu.not-asked-or-unable")
     if run.cpu_share and not run.gpu_bytes and not run.backends_loaded:
         if run.context and run.context.value > HUGE_CONTEXT:
@@ -145,18 +158,21 @@ def _why_on_cpu(evidence: Evidence) -> Lead:
         if run.app == "ollama" and run.assigned:
             summary = f"ollama's runner put every layer on the CPU. {_NO_BACK_END}"
             return replace(lead, confidence="possible", summary=summary, advice="cpu.runner")
-        summary = "The whole model runs on the CPU: the engine finds no GPU that it can use, or none with room."
-        return replace(lead, confidence="possible", summary=summary, advice="cpu.unexplained")
+        return _no_gpu_or_no_room(replace(lead, confidence="possible", summary="The whole model runs on the CPU"), evidence)
     if run.cpu_share and not run.cpu_share.value and not run.backends_loaded:
         summary = "ollama placed the model on the GPU, but the GPU holds nothing, so it runs on the CPU."
         return replace(lead, confidence="likely", summary=f"{summary} {_NO_BACK_END}", advice="cpu.not-as-planned")
     if run.has_backend and not evidence.probed:
         summary = "A GPU's back end is there, but the whole model is in RAM and runs on the CPU."
-        advice = "cpu.unexplained" if run.app == "ollama" else "cpu.not-asked-or-unable"
-        return replace(lead, confidence="likely", summary=summary, sources=cite(run.backends_loaded), advice=advice)
+        lead = replace(lead, confidence="likely", summary=summary, sources=cite(run.backends_loaded))
+        if run.app == "ollama":
+            room = likeliest.Reason("the model and its context do not fit in the GPU's free memory")
+            return likeliest.added(replace(lead, advice="placed.no-room"), room)
+        asked = "its back end finds no GPU" if run.asks_for_layers else "no layer was asked for"
+        return likeliest.added(replace(lead, advice="cpu.not-asked-or-unable"), likeliest.Reason(asked))
     if run.lacks_backend:
         summary = "The engine loaded no back end for a GPU, so the model runs on the CPU."
     else:
         summary = "The whole model is in RAM and runs on the CPU, and nothing shows a GPU's back end in use."
     lead = replace(lead, summary=summary, sources=cite(run.backends_loaded), advice="cpu.no-backend", blame="package")
-    return replace(lead, confidence="likely")
+    return likeliest.added(replace(lead, confidence="likely"), None if evidence.probed else likeliest.no_backend(evidence))

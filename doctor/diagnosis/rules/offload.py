@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
+from doctor.diagnosis.rules.oversize import too_large
 from doctor.diagnosis.rules.placement import (
     HUGE_CONTEXT,
     LEAST_EXPERTS,
@@ -57,7 +58,23 @@ def partial_offload(evidence: Evidence) -> Lead | None:
         lead = replace(lead, summary=summary, sources=(*lead.sources, *cite(run.layers_asked)))
         if fits_now(run) or (run.context_that_fits is None and not overfills(run)):
             return replace(lead, advice="partial.asked")
-    return why_it_does_not_fit(run, lead)
+    lead = why_it_does_not_fit(run, lead)
+    return lead if evidence.probed else _with_the_usual_reason(lead, evidence)
+
+
+def _with_the_usual_reason(lead: Lead, evidence: Evidence) -> Lead:
+    run, chosen = evidence.run, evidence.shown("context-by-vram")
+    if chosen and run.context and chosen[0].text.rstrip().endswith(f"={run.context.value}"):
+        summary = f"{lead.summary} Unless told otherwise, ollama picks that context by the size of the GPU's memory."
+        return replace(lead.citing(*chosen), summary=summary) if "context of" in lead.summary else lead
+    if lead.advice != "engine.partial-offload":
+        return lead
+    if oversized := too_large(lead, evidence):
+        return replace(oversized, advice="partial.weights")
+    why = "the model and its context need more than the GPU has free"
+    if run.app != "ollama":
+        why += ", or no more layers were asked for"
+    return replace(lead, summary=f"{lead.summary} As a rule {why}.")
 
 
 def _forced(run: Run) -> Lead | None:
@@ -75,6 +92,13 @@ def _card_held(run: Run) -> Lead | None:
     """Before any model is placed."""
     if not held(run):
         return None
+    if run.vram_free and "type=iGPU" in run.vram_free.source.text:
+        summary = (
+            f"ollama counts only {size(run.vram_free.value)} as free on this integrated GPU, so a larger model runs on "
+            "the CPU. Most often it misreads the memory that the GPU shares with the system."
+        )
+        lead = Lead("engine.partial-offload", Depth.NOISE, "possible", summary, cite(run.vram_free))
+        return replace(lead, advice="placed.misread", severity="warning")
     summary = f"{held_words(run)} A model that needs more than the rest will run partly on the CPU."
     lead = Lead("engine.partial-offload", Depth.NOISE, "possible", summary, cite(run.vram_free, *run.holders))
     return replace(lead, advice="partial.held", severity="warning")

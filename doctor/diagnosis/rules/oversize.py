@@ -7,6 +7,7 @@ from doctor.evidence.known import Evidence, Fact, Run
 from feed.base.text import size
 
 BYTES_AT_4_BITS = 0.6  # for each parameter, as in Q4_K_M
+_MOST_OF_A_CARD = 0.5
 _ASKS_FOR_ALL = {
     "cpu.not-asked": "cpu.too-large",
     "cpu.not-asked-or-unable": "cpu.too-large-or-unable",
@@ -31,6 +32,15 @@ def too_large(lead: Lead, evidence: Evidence) -> Lead | None:
         return None
     model = "The model" if measured else "At 4 bits the model"
     why = f"{model} takes about {size(weights.value)}, more than the GPU has (at most {size(room.value)})."
+    return replace(lead, summary=f"{lead.summary} {why}", sources=(*lead.sources, *cite(weights, room)))
+
+
+def nearly_fills(lead: Lead, evidence: Evidence) -> Lead | None:
+    """`lead` with both sizes, if by its name the model leaves the card little room for a context."""
+    weights, room = _weights_by_name(evidence.run), _room(evidence)
+    if not (weights and room) or weights.value < _MOST_OF_A_CARD * room.value or evidence.run.option("several-gpus"):
+        return None
+    why = f"At 4 bits the model takes about {size(weights.value)}, so as a rule it does not fit together with its context."
     return replace(lead, summary=f"{lead.summary} {why}", sources=(*lead.sources, *cite(weights, room)))
 
 

@@ -34,10 +34,27 @@ def slow_build(evidence: Evidence) -> Lead | None:
 
 def wrong_gpu(evidence: Evidence) -> Lead | None:
     integrated = evidence.run.integrated
-    if not integrated or cpu_share(evidence.run) == 1:
+    if cpu_share(evidence.run) == 1:
         return None
+    if not integrated:
+        return _left_to_vulkan(evidence)
     summary = f"The engine uses {integrated.value}, which appears to be the processor's own, and slower than the card."
     lead = Lead("engine.partial-offload", Depth.SLOW, "likely", summary, cite(integrated), advice="slow.integrated")
+    return replace(lead, severity="warning")
+
+
+def _left_to_vulkan(evidence: Evidence) -> Lead | None:
+    """ollama lists a card once, under CUDA if that works."""
+    run, listed = evidence.run, evidence.run.gpu_listed
+    if evidence.probed or not listed or listed.value != "Vulkan" or "NVIDIA" not in listed.source.text:
+        return None
+    if evidence.shown("cuda-listed") or run.at_a_gpus_pace or "OLLAMA_LLM_LIBRARY" in evidence.machine.env:
+        return None
+    summary = (
+        "ollama reaches this NVIDIA card only through Vulkan, which is slower than CUDA. "
+        "Most often the driver is too old for its CUDA libraries, or they are missing."
+    )
+    lead = Lead("engine.slow-build", Depth.SLOW, "likely", summary, cite(listed), advice="placed.on-vulkan")
     return replace(lead, severity="warning")
 
 

@@ -2,25 +2,14 @@
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import facts, ollama, usual
+from doctor.diagnosis.rules import facts, likeliest, ollama
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.evidence.known import App, Evidence, Run
+from doctor.evidence.known import Evidence, Run
 from doctor.evidence.signs import Depth
 from feed.hardware import lookup
 
 _WITH_THEIR_OWN_RUNTIME = ("ollama", "koboldcpp", "lm-studio")
 _ANY_MINOR_SINCE = (11, 0)  # from here on, a driver runs what any toolkit of its major version has built
-_NO_DRIVER = "its back end does not reach the driver, or is for another maker's GPU"
-_BY_APP: dict[App | None, str] = {
-    "ollama": "its libraries for the GPU are missing, or the driver is too old or was not ready",
-    "llama.cpp": _NO_DRIVER,
-    "koboldcpp": _NO_DRIVER,
-    "lm-studio": "the CPU's runtime is selected, or the GPU's is damaged or does not start with this driver",
-    "llama-cpp-python": usual.PLAIN_INSTALL,
-    "pytorch": "the driver is too old for this build of PyTorch, or is out of its reach",
-    "vllm": "the driver is out of its reach, or this build is for another maker's GPU",
-    None: "its PyTorch or its engine is a build for the CPU, or the driver is out of its reach",
-}
 
 
 def with_reason(lead: Lead, evidence: Evidence) -> Lead:
@@ -46,7 +35,7 @@ def with_reason(lead: Lead, evidence: Evidence) -> Lead:
             advice="cpu.installer",
             severity="warning",
         )
-    if (listed := evidence.shown("device-listed")) and run.app == "llama.cpp" and run.gpus_seen_by == "flags":
+    if (listed := evidence.shown("device-listed", "device-found")) and run.gpus_seen_by == "flags":
         summary = "llama.cpp lists a GPU, and yet says that it has none to use: most often a bug in this build."
         return Lead("engine.bug", lead.depth, "likely", summary, (*lead.sources, *listed), advice="cpu.listed")
     if forced := evidence.machine.env.get(ollama.LIBRARY):
@@ -68,8 +57,7 @@ def with_reason(lead: Lead, evidence: Evidence) -> Lead:
 
 
 def with_usual_reason(lead: Lead, evidence: Evidence) -> Lead:
-    reason = _usual_reason(evidence)
-    return replace(lead, summary=f"{lead.summary} Most often {reason}.") if reason else lead
+    return likeliest.added(lead, likeliest.no_gpu(evidence))
 
 
 def newer_toolkit(evidence: Evidence) -> Lead | None:
@@ -94,23 +82,3 @@ def _only_the_installer(run: Run) -> bool:
     """Nothing but ollama's install script says that there is no GPU."""
     placed = run.layers or run.cpu_share or run.gpu_bytes or run.backends_loaded
     return run.gpus_seen_by == "installer" and not placed
-
-
-def _usual_reason(evidence: Evidence) -> str | None:
-    run = evidence.run
-    if evidence.machine.host.container:
-        return "the container was not given the GPU, or has lost it"
-    if run.app == "vllm":
-        # Its usual build is for NVIDIA's GPUs alone, whatever the machine has.
-        return _BY_APP["vllm"]
-    if evidence.system == "macos":
-        return "this is an Intel Mac, or an x86 build under Rosetta"
-    if evidence.vendor == "amd":
-        return "ROCm does not serve this Radeon, or the build's ROCm libraries are missing or do not suit the driver"
-    if evidence.vendor == "intel":
-        return "its back end for Intel's GPUs is missing or switched off"
-    if evidence.vendor == "nvidia" and run.app == "ollama":
-        return "the driver is missing or was not ready when the server started, or its CUDA libraries are missing"
-    if run.app == "llama.cpp" and not run.backends_loaded:
-        return "the build has no back end for it"
-    return _BY_APP.get(run.app)

@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.diagnosis.rules.oversize import too_large
+from doctor.diagnosis.rules.likeliest import PLAIN_INSTALL
+from doctor.diagnosis.rules.oversize import nearly_fills, too_large
 from doctor.evidence.known import App, Evidence
 from doctor.evidence.source import Source
 
@@ -11,8 +12,8 @@ _MOST_LAYERS = 80  # few models have more
 _BACKENDS = {"vulkan": "Vulkan", "sycl": "SYCL", "opencl": "OpenCL", "hip": "ROCm", "metal": "Metal", "cuda": "CUDA"}
 _USUAL_BACKENDS = {"nvidia": "CUDA", "amd": "ROCm or Vulkan", "apple": "Metal", "intel": "SYCL or Vulkan"}
 _LESS_TUNED = ("Vulkan", "SYCL", "OpenCL")
+_PLACE_BY_THEMSELVES = ("ollama", "lm-studio")
 _MAY_ASK_FOR_ALL = ("slow.pace", "slow.unplaced", "slow.timed")
-PLAIN_INSTALL = "it was built without a GPU back end, as by a plain `pip install`"
 _ON_CPU: dict[App | None, str] = {
     "ollama": "its libraries for the GPU are missing or do not load, or the model does not fit",
     "llama.cpp": "the build has no back end for the GPU, or too few layers are asked for",
@@ -29,6 +30,10 @@ def on_cpu(lead: Lead, evidence: Evidence) -> Lead:
     run = evidence.run
     if part := unfitted(lead, evidence):
         return part
+    if run.app == "ollama" and evidence.machine.host.container and not (run.has_backend or run.gpu_listed):
+        return _adding(lead, "the container was not given the GPU or has lost it, or the model does not fit")
+    if run.app == "ollama" and evidence.vendor == "apple":
+        return _adding(lead, "the model and its context overfill the memory that the Mac gives its GPU")
     if run.has_backend:
         few = "" if run.layers_asked else ", or too few layers are asked for"
         return _adding(lead, f"the model and its context do not fit in the GPU's memory{few}")
@@ -38,7 +43,13 @@ def on_cpu(lead: Lead, evidence: Evidence) -> Lead:
         return _adding(lead, PLAIN_INSTALL)
     if run.app == "llama.cpp" and run.layers_asked:
         return _adding(lead, "the build has no back end for the GPU, or the model and its context do not fit")
+    if run.app == "llama.cpp" and _lists_a_gpu(evidence):
+        return _adding(lead, "too few layers are asked for, or the model and its context do not fit")
     return _adding(lead, _ON_CPU.get(run.app))
+
+
+def _lists_a_gpu(evidence: Evidence) -> bool:
+    return any("compute capability" in gpu.source.text for gpu in evidence.gpus)
 
 
 def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:
@@ -49,6 +60,8 @@ def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:
         return replace(part, summary=summary, sources=(*lead.sources, run.experts_on_cpu.source))
     if oversized := too_large(part, evidence):
         return replace(oversized, advice="slow.too-large") if lead.advice in _MAY_ASK_FOR_ALL else oversized
+    if run.app in _PLACE_BY_THEMSELVES and (tight := nearly_fills(part, evidence)):
+        return tight
     asked = run.layers_asked if run.app in ("llama.cpp", "koboldcpp") and evidence.system != "macos" else None
     if asked and 0 < asked.value < _MOST_LAYERS:
         part = replace(part, sources=(*lead.sources, asked.source))

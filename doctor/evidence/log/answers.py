@@ -16,13 +16,16 @@ _CLOSE = re.compile(r"""(?<!\\)["'](?:, ?["']|, \w+=|,?$| ?[})]|:\d+ \])| [\d.]+
 _ENDS_A_REPLY = r"^\W*>{1,3}\x20|level=|Error|\w_\w+:\x20|\x20t/s|duration:|\$\x20|\d%"
 # Python's prompt looks like ollama's, and so do the steps of ollama's installer.
 _NO_QUESTION = r"[(=]|\bimport\b|\w\.\w|>\x20\w+ing\b"
-_OF_A_STREAM = r"eval: \[|tokens\) \[|\Wdelta\W|\Wdone\W+false"
+_OF_A_STREAM = r"eval: \[|tokens\) \[|\Wdelta\W|\Wdone\W+false|finish_reason\W+null"
 _QUOTED = re.compile(r"""(?:^|[>:] )(["'])(.*)\1\s*$""")
 _ATTRIBUTE = re.compile(r"(?:=|\b(?:import|return|in))\s+[\w.]+\.assistant|^\s*[\w.]+\.assistant")
 # A token that no model is trained to write, outside a sentence about it; or ten times a word that makes no list.
 _NEVER_WRITTEN = re.compile(r"(?:^\s*|\w|>\s*)<unused\d+>(?! [a-z])|\b((?:you|the|and|of|to|is|am|it), )\1{9}")
 _CHANNEL = re.compile(r"\Sassistantfinal|^<\|channel\|>analysis")
 _TURN = re.compile(r"\S\s*(?:<\|(?:im_end|im_start|eot_id|start_header_id|end|user|assistant)\|>|<end_of_turn>)\s*\S")
+# A chat's reply comes without its stop token, if the engine knows it for one.
+_LEFT_IN = re.compile(r"\w.*(?:<\|(?:im_end|eot_id|end)\|>|<end_of_turn>)\s*$")
+_OF_A_CHAT = r"role\W+assistant\W+content"
 
 
 def flaw_in(log: Log) -> Fact[Flaw] | None:
@@ -32,7 +35,7 @@ def flaw_in(log: Log) -> Fact[Flaw] | None:
             return Fact("garbage", hit.source)
         if _CHANNEL.search(answer):
             return Fact("channels", hit.source)
-        if _TURN.search(answer):
+        if _TURN.search(answer) or (hit.value and _LEFT_IN.search(answer) and says(_OF_A_CHAT, hit.text)):
             return Fact("template", hit.source)
         if noise.repeats_a_sentence(answer):
             return Fact("loop", hit.source)

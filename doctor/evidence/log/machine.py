@@ -41,7 +41,8 @@ _MAKERS: dict[Vendor, str] = {
     "nvidia": rf"GeForce|Quadro|\bNVIDIA\x20(?:[A-Z]+\d|RTX|CUDA\x20toolkit|GPU\x20detected)|{_GPU_FIELD}NVIDIA",
     "amd": rf"{_GPU_FIELD}AMD\b|\bgfx\d[0-9a-f][0-9a-f]+\b|Radeon|AMD Instinct|\bradv\b|\bRX\x20?\d\d\d\d?\b",
     "intel": rf"{_GPU_FIELD}Intel|Intel(?:\(R\))? (?:Arc\b|Iris|UHD)|\bArc(?:\(TM\))?\x20[AB]\d\d\d",
-    "apple": rf"{_GPU_FIELD}Apple|Apple\x20M\d|ggml_metal|library=metal|offload to metal",
+    "apple": rf"{_GPU_FIELD}Apple|Apple\x20M\d|ggml_metal|library=metal|offload to metal"
+    r"|\bMac(?:Book(?:\x20(?:Pro|Air))?|\x20mini|\x20Studio)?\x20\(?M[1-9]\b|\bM[1-9]\x20(?:Pro|Max|Ultra|Mac)\b",
 }
 # Every Mac with such a processor has a GPU.
 _ARM = r"\bNEON = 1|arm64-apple-darwin|Darwin arm64|macosx_\w+_arm64"
@@ -77,6 +78,8 @@ _WSL = (
     r"|Windows Subsystem for Linux|@(?:DESKTOP|LAPTOP)-\w+:[~/]"
 )
 _NOT_WSL = r"/wsl/\S*\*|wsl\W+(?:false|no\b)|(?:not|no|without) (?:using |in |on )?wsl|\[\x20\] wsl|ENOENT"
+# Their plain package of ollama has no GPU libraries.
+_PACKAGES_APART = r"\b(?:Arch\x20?Linux|Manjaro|CachyOS|EndeavourOS|NixOS|openSUSE)\b|/nix/store/\w+-ollama"
 _SYSTEMS = {
     "windows": (
         r"\b[A-Z]:(?:\\\\?|/)\w\w|\.dll\b|\.exe\b|WinError|\bon Windows|Windows\x201[01]|_windows\.go|MSVC"
@@ -87,7 +90,7 @@ _SYSTEMS = {
     + rf"{_OS_FIELD}Mac|{_MAKERS['apple']}",
     "linux": (
         r"/(?:usr|home|lib|lib64|root|var)/|\.so\b|systemd|systemctl|journalctl|ollama\[\d+\]|Ubuntu|linux-gnu"
-        rf"|NVRM|/dev/(?:kfd|dri)|{_OS_FIELD}Linux"
+        rf"|NVRM|/dev/(?:kfd|dri)|{_OS_FIELD}Linux|{_PACKAGES_APART}|\b(?:Fedora|Debian|Linux\x20Mint)\b"
     ),
 }
 _CONTAINER = (
@@ -116,6 +119,7 @@ _SLICE = r"\bMIG \dg\.\d+gb"
 _VM = r"\bVirtualBox\b|\bVMware (?:SVGA|Fusion|Virtual Platform)|\bQXL\b|\bParallels Desktop"
 _INTEL_MAC = r"x86_64-apple-darwin|macosx_\w+_x86_64|Darwin x86_64|Metal : .*\bAVX = 1|GPU name:\x20+(?:AMD|Intel)"
 _OLD_BITSANDBYTES = r"CUDA SETUP: WARNING! libcuda\.so not found"
+_CUDA_LISTED = r"inference compute.*library=CUDA"
 _ROCM_LISTED = r"library=rocm"
 _ROCM_SERVES = r"amdgpu is supported"
 _LINUXBREW = r"\.linuxbrew/(?:Cellar|opt|bin)/o?llama"
@@ -133,6 +137,11 @@ _NO_GPU_FOLDER = r"discovery took.*(?:OLLAMA_LIBRARY_PATH|libDirs)=\[[^\x20\]]+\
 _DROPPED = r"filtering device which didn\W+t fully init|failure during GPU discovery.*runner crashed"
 _FLASHINFER_TARGET = r"TARGET_CUDA_ARCHS=\W\(\d"
 _REFRESH = r"unable to refresh free memory"
+_GPU_PACKAGE = r"\bollama-(?:cuda|rocm|vulkan)\b"
+_GPU_FOUND = r"ggml_cuda_init: found [1-9]|ggml_vulkan: Found [1-9]"
+_FAILED_SURVEY = r"survey\w* (?:\w+\x20){0,3}unsucces|(?:Failed to|Error) survey|Error trying to query"
+_CUDA_12_RUNTIME = r"CUDA\x2012\x20llama\.cpp|nvidia-cuda12-avx"
+_CONTEXT_BY_VRAM = r"vram-based default context.*default_num_ctx=\d{5}"
 
 _PATTERNS = (
     *(_CAPABILITY, _PRODUCT, _COUNT, _INDEX, DRIVER, _DRIVER_CUDA, _SMI, _TOOLKIT, _WSL, _CONTAINER, _VARIABLE),
@@ -140,6 +149,7 @@ _PATTERNS = (
     *(_VM, _OLD_BITSANDBYTES, _INTEL_MAC, _ROCM_LISTED, _ROCM_SERVES, _IN_USE, *speeds.PATTERNS),
     *(_GIVEN_GPU, _NO_GPU_FOLDER, _DROPPED, _REFRESH, _FLASHINFER_TARGET, _LINUXBREW),
     *(_GIVEN_KFD, _CLUSTER, _JOB_HAS_A_GPU, _VENUS, _LOCALAI, harmless.GPU_LISTED),
+    *(_PACKAGES_APART, _GPU_PACKAGE, _GPU_FOUND, _FAILED_SURVEY, _CUDA_12_RUNTIME, _CONTEXT_BY_VRAM, _CUDA_LISTED),
     *(*_MAKERS.values(), *_BACKENDS.values(), *_SYSTEMS.values()),
 )
 QUOTAS = dict.fromkeys(_PATTERNS, QUOTA) | {_LIBRARY: 500}
@@ -187,6 +197,7 @@ def machine_in(log: Log) -> Evidence:
         "container": container,
         "jetson": jetson,
         "rocm": _stated(log, _BACKENDS["amd"]),
+        "cuda-listed": log.first(_CUDA_LISTED),
         "rocm-listed": log.first(_ROCM_LISTED),
         "rocm-serves": log.first(_ROCM_SERVES),
         "given-gpu": next((hit for hit in log[_GIVEN_GPU] if not says(_IGNORED_BY_PODMAN, hit.text)), None),
@@ -196,6 +207,12 @@ def machine_in(log: Log) -> Evidence:
         "venus": log.first(_VENUS),
         "localai": log.first(_LOCALAI),
         "device-listed": log.first(harmless.GPU_LISTED),
+        "device-found": log.first(_GPU_FOUND),
+        "packages-apart": _stated(log, _PACKAGES_APART),
+        "gpu-package": _stated(log, _GPU_PACKAGE),
+        "failed-survey": log.first(_FAILED_SURVEY),
+        "cuda-12-runtime": log.first(_CUDA_12_RUNTIME),
+        "context-by-vram": log.last(_CONTEXT_BY_VRAM),
         "linuxbrew": log.first(_LINUXBREW),
         "no-gpu-folder": log.first(_NO_GPU_FOLDER),
         "dropped": log.first(_DROPPED),

@@ -93,6 +93,7 @@ _ENGINES = {"ollama": "ollama", "ds4": "ds4", "vllm": "vllm", "pytorch": None}
 _BUILD = r"\b(?:version|build)(?::| =) b?(\d+) \([0-9a-z]+\)|llama-cpp-(\d\d\d\d+)\b|build(?:_info)? : b(\d+)"
 _SERVER_VERSION = r"ollama version is (\d[\w.-]*)"
 _STARTED_VERSION = r"Listening on \S+ \(version (0\.[1-9][\w.-]*)\)"
+_NAMED_VERSION = r"\bollama(?:\x20version\**)?(?::\**)? v?(0\.\d\d?\.\d\d?)\b"
 _CLIENT_VERSION = r"client version is (\d[\w.-]*)"
 _COMMAND = (
     r"(\bllama-[a-z-]+|[/\\](?:perplexity|main|server))(?:\.exe)?\x22?"
@@ -142,7 +143,7 @@ _ANY_BACKEND = re.compile(r"CUDA|Vulkan|SYCL|OpenCL|ROCm|Metal", re.I)
 _BACKEND_NAMES = {"rocm": "hip", "hipblas": "hip", "cublas": "cuda", "mtl": "metal", "clblast": "opencl"}
 _CPU_BACKEND = (
     r"loaded CPU backend|cmd=.*runners[/\\]+cpu|library: koboldcpp_(?:default|openblas|noavx2|failsafe)"
-    r"|\| (?:CPU|BLAS)\x20+\|\x20+\d+|registered backend CPU"
+    r"|\| (?:CPU|BLAS)\x20+\|\x20+\d+|registered backend CPU|device_info:<EOL>\n.*-\x20CPU\x20+:\x20"
 )
 _DISCOVERED = r"inference compute.*library=(?:CUDA|ROCm)"
 _GPU_LISTED = r"inference compute.*library=(cuda|rocm|metal|vulkan|oneapi)"
@@ -158,6 +159,7 @@ _OWN_GRAPHICS = (
 )
 # A list of several Vulkan devices does not say which of them are used.
 _INTEGRATED = rf"(?:using device \w+ \(|Found 1 Vulkan devices:.*\n.*|ggml_vulkan: Using |Device \d: )({_OWN_GRAPHICS})"
+_OLLAMAS_INTEGRATED = rf"inference compute.*description=\W({_OWN_GRAPHICS}).*type=iGPU"
 # AMD's driver gives a card that it does not know the same plain name.
 _NOT_INTEGRATED = r"gfx(?:12\d\d|110[0-2]|103[0-24]|90[68a]|94\d)|uma: 0"
 _CARD = r"GeForce|\b[RG]TX\x20?A?\d\d\d|\bRX\x20?\d\d\d\d?\b|Radeon (?:AI )?PRO|\bArc(?:\(TM\))?\x20[AB]\d\d\d"
@@ -166,7 +168,7 @@ _PATTERNS = (
     *(_BUILD, _SERVER_VERSION, _CLIENT_VERSION, _COMMAND, _PROGRAM, _MODEL, _VOCABULARY, _ARCHITECTURE, _TORCH),
     *(_NO_TORCH_CUDA, _RUNTIME, _ARCHS, _FEATURES, _GPU_BACKEND, _CPU_BACKEND, _BACKEND_FAILED, _NO_BLAS),
     *(_STARTED_VERSION, _DISCOVERED, _THREADS, _THREADS_ASKED, _INTEGRATED, _CARD, _OLLAMAS_PORT, _SERVER_START),
-    *(_BACKEND_NAMED, _BACKEND_LISTED, _GPU_LISTED, _RUNNER),
+    *(_BACKEND_NAMED, _BACKEND_LISTED, _GPU_LISTED, _RUNNER, _NAMED_VERSION, _OLLAMAS_INTEGRATED),
 )
 QUOTAS = dict.fromkeys((*_PATTERNS, *_FORKS.values(), *(pattern for _, pattern in _APPS)), QUOTA)
 
@@ -181,6 +183,8 @@ def program_in(log: Log, signs: Sequence[Sighting], system: str) -> Run:
     threads, timed = log.last(_THREADS), log.last(harmless.TIMED)
     speeds = re.findall(_SPEED, timed.text, re.I) if timed else []
     integrated = [hit for hit in log[_INTEGRATED] if not says(_NOT_INTEGRATED, hit.text)]
+    if {hit.line for hit in log[_GPU_LISTED]} == {hit.line for hit in log[_OLLAMAS_INTEGRATED]}:
+        integrated += log[_OLLAMAS_INTEGRATED]
     alone = [hit for hit in log[_BACKEND_LISTED] if len(_ANY_BACKEND.findall(hit.text)) == 1]
     return Run(
         app=app,
@@ -247,7 +251,10 @@ def _version(log: Log) -> Fact[str] | None:
     # GGUF came after build 1000.
     lowest = 1000 if log[_ARCHITECTURE] else 2
     builds = (hit for hit in log[_BUILD] if (hit.number or 0) >= lowest)
-    return text_in(log.first(_SERVER_VERSION) or log.last(_STARTED_VERSION) or next(builds, None))
+    printed = log.first(_SERVER_VERSION) or log.last(_STARTED_VERSION) or next(builds, None)
+    # A report that names several versions does not say which of them wrote the log.
+    named = {hit.value: hit for hit in log[_NAMED_VERSION]}
+    return text_in(printed or (named.popitem()[1] if len(named) == 1 else None))
 
 
 def _commands(log: Log) -> tuple[Fact[tuple[str, ...]], ...]:

@@ -24,6 +24,7 @@ _RUNS_ON: dict[Flaw, str] = {
     "template": "The answer runs on past the marks of its chat template: the template or the stop tokens are wrong.",
     "loop": "The answer repeats a sentence, most often because of the template, the sampling or a full context.",
 }
+_SPLIT_BY_LAYER = ("llama.cpp", "ollama", "lm-studio", "koboldcpp", "llama-cpp-python")
 _UNPARSED = "The model's thinking and its channels' marks land in the answer: the server does not parse this format."
 _SPOILT: dict[Spoiler, tuple[str, str]] = {
     "template": ("the model does not get its own chat template", "garbage.untemplated"),
@@ -74,7 +75,7 @@ def _suspect(shown: tuple[Source, ...], evidence: Evidence) -> Lead:
     if placement.cpu_share(run) == 1 and not run.has_backend:
         return because("this version computes this model wrongly, or the model's file is bad", "garbage.on-cpu")
     spread = run.option("several-gpus")
-    if spread and (run.app == "pytorch" or (run.app == "llama.cpp" and not _option(evidence))):
+    if spread and (run.app == "pytorch" or (run.app in _SPLIT_BY_LAYER and not _option(evidence))):
         found = because("copies between its GPUs are corrupted, or the engine has a bug", "garbage.gpus", spread.source)
         return replace(found, id="gpu.p2p", rivals=(lead.id, "model.corrupt"))
     backend, sources = usual.backend(evidence)

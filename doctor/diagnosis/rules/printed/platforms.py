@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.rules import fallback
 from doctor.diagnosis.rules.leads import Lead, cite
+from doctor.diagnosis.rules.likeliest import UNSERVED
 from doctor.evidence.known import Evidence, Fact
 from doctor.evidence.signs import Confidence, Depth
 from feed.base.findings import FindingId
@@ -23,8 +24,6 @@ _UNEXPLAINED = ("engine.bug", "engine.failed", "engine.wrong-result", "driver.cr
 _NO_ROCM = ("rocm.permission", "driver.not-loaded", "container.no-gpu")
 _NO_DRIVER = ("driver.missing", "driver.not-loaded", "driver.open-module-required")
 _NO_CUDA = ("device.hidden", "driver.uvm", "container.no-gpu", "engine.cpu-fallback")
-# The chips that the usual ROCm builds of PyTorch and ollama leave out.
-_UNSERVED = re.compile(r"gfx(?:8..|90[29c]|101.|103[1-7]|1103)")
 RYZEN_AI = re.compile(r"gfx115.")
 _OTHER_CUDA = r"cublas|(?:resource allocation|internal operation) failed|no kernel image|waiting for llama|\b801\b"
 
@@ -200,7 +199,7 @@ def _on_ryzen(lead: Lead, evidence: Evidence) -> Lead | None:
 
 
 def _unserved(lead: Lead, evidence: Evidence) -> Lead | None:
-    radeons = _crashes_on(_UNSERVED, lead, evidence)
+    radeons = _crashes_on(UNSERVED, lead, evidence)
     if not radeons or _OVERRIDE in evidence.machine.env:
         return None
     summary = f"It crashes on a {radeons[0].value.arch} GPU, for which most ROCm builds have no code."
