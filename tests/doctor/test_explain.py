@@ -124,6 +124,7 @@ def judge(case, findings):
     assert findings[0].id in (case["cause"], *case["also"], *graded_fair)
     assert case["log_decides"] or findings[0].confidence != "certain"
     assert re.search(case.get("says", ""), findings[0].fix.text)
+    assert re.search(case.get("tells", ""), findings[0].summary)
     assert "never" not in case or not re.search(case["never"], findings[0].fix.text, re.I)
 
 

@@ -13,6 +13,7 @@ from doctor.evidence.signs import Depth
 from doctor.evidence.source import Source
 
 _NO_BACK_END = "Most often the runner has not loaded its back end for the GPU, whose libraries are missing or broken."
+_ALL_LAYERS_BY_DEFAULT = 6000  # no earlier build of llama.cpp offloads unasked, but for Metal
 _OR_NO_GPU = {None: "cpu.unseen-or-none", "cpu.no-backend": "cpu.no-backend-or-none"}
 
 
@@ -89,7 +90,16 @@ def cpu_asked_for(evidence: Evidence) -> Lead | None:
     return replace(lead, confidence="likely") if lead else None
 
 
+def offloads_only_if_asked(run: Run) -> bool:
+    """Whether this build of llama.cpp is known to leave the model on the CPU by default."""
+    build = run.version.value if run.version and run.app in ("llama.cpp", None) else ""
+    return build.isdecimal() and int(build) < _ALL_LAYERS_BY_DEFAULT
+
+
 def _asked_in_vain(lead: Lead, run: Run) -> Lead:
+    if run.has_backend and run.layers_asked and run.layers_asked.value < 0 and offloads_only_if_asked(run):
+        summary = "The GPU is found, and the model runs on the CPU: this build takes a negative `-ngl` for no layers."
+        return replace(lead, summary=summary, advice="placed.negative", blame="settings")
     summary = "Layers were asked for, but none was put on the GPU: the engine has no GPU that it can use."
     lead = replace(lead, confidence="possible", summary=summary, advice="cpu.build")
     if run.app != "llama-cpp-python" or run.has_backend:
@@ -122,6 +132,11 @@ def _why_on_cpu(evidence: Evidence) -> Lead:
     if _built_without_gpu(run):
         what = f"PyTorch {run.torch.value}" if run.torch else "This build of the engine"
         summary = f"{what} has no GPU code, so it runs on the CPU."
+        if evidence.shown("no-library-at-all"):
+            summary = (
+                "ollama loaded none of its libraries under lib/ollama, "
+                "so it runs on the CPU, and without its vector instructions."
+            )
         return replace(lead, summary=summary, sources=cite(run.backends_built), advice="cpu.build", blame="package")
     if reason := ollama.passed_over(lead, evidence):
         return reason
@@ -158,7 +173,9 @@ def _why_on_cpu(evidence: Evidence) -> Lead:
         if run.app == "ollama" and run.assigned:
             summary = f"ollama's runner put every layer on the CPU. {_NO_BACK_END}"
             return replace(lead, confidence="possible", summary=summary, advice="cpu.runner")
-        return _no_gpu_or_no_room(replace(lead, confidence="possible", summary="The whole model runs on the CPU"), evidence)
+        return _no_gpu_or_no_room(
+            replace(lead, confidence="possible", summary="The whole model runs on the CPU"), evidence
+        )
     if run.cpu_share and not run.cpu_share.value and not run.backends_loaded:
         summary = "ollama placed the model on the GPU, but the GPU holds nothing, so it runs on the CPU."
         return replace(lead, confidence="likely", summary=f"{summary} {_NO_BACK_END}", advice="cpu.not-as-planned")
@@ -175,4 +192,6 @@ def _why_on_cpu(evidence: Evidence) -> Lead:
     else:
         summary = "The whole model is in RAM and runs on the CPU, and nothing shows a GPU's back end in use."
     lead = replace(lead, summary=summary, sources=cite(run.backends_loaded), advice="cpu.no-backend", blame="package")
-    return likeliest.added(replace(lead, confidence="likely"), None if evidence.probed else likeliest.no_backend(evidence))
+    return likeliest.added(
+        replace(lead, confidence="likely"), None if evidence.probed else likeliest.no_backend(evidence)
+    )

@@ -49,6 +49,8 @@ def no_gpu(evidence: Evidence) -> Reason | None:
     if evidence.machine.host.container:
         if run.app == "ollama" and evidence.vendor == "amd":
             return Reason("the container is not of the image for ROCm, or was not given /dev/kfd and /dev/dri")
+        if run.app == "llama-cpp-python" and not run.has_backend:
+            return Reason(f"{PLAIN_INSTALL}, or the container was not given the GPU")
         return Reason("the container was not given the GPU, or has lost it")
     if run.app == "vllm":
         # Its usual build is for NVIDIA's GPUs alone, whatever the machine has.
@@ -65,18 +67,24 @@ def no_gpu(evidence: Evidence) -> Reason | None:
         return found
     if evidence.vendor == "amd":
         return _of_a_radeon(evidence)
+    if evidence.vendor == "intel" and (off := evidence.shown("vulkan-off")):
+        return Reason("that is because Vulkan is off, which is ollama's only way to Intel's GPUs", off)
     if evidence.vendor == "intel":
         return Reason("its back end for Intel's GPUs is missing or switched off")
     if evidence.vendor == "nvidia" and run.app == "ollama":
         return _of_ollamas_cuda(evidence)
     if run.app == "llama.cpp" and not run.backends_loaded:
         return Reason("the build has no back end for it")
+    if run.app == "llama.cpp" and run.lacks_backend and run.gpus_seen_by == "flags":
+        return no_backend(evidence)
     return Reason(_BY_APP[run.app]) if run.app in _BY_APP else None
 
 
 def no_backend(evidence: Evidence) -> Reason | None:
     """Why the engine loads no back end for a GPU."""
     run = evidence.run
+    if built := evidence.shown("host-buffer"):
+        return Reason("its back end is there, and does not reach the GPU or was given no layers", built)
     if run.app == "llama-cpp-python":
         return Reason(PLAIN_INSTALL)
     if run.app == "lm-studio":
@@ -90,18 +98,19 @@ def no_backend(evidence: Evidence) -> Reason | None:
     if not run.gpu_listed and (evidence.machine.host.container or evidence.system == "macos"):
         return no_gpu(evidence)
     missing = "its GPU libraries under lib/ollama are missing or do not load, as after a partial install or update"
-    return _packaged(evidence) or _unserved(evidence) or Reason(missing)
+    return _packaged(evidence) or unserved(evidence) or Reason(missing)
 
 
 def _packaged(evidence: Evidence) -> Reason | None:
-    if not (system := evidence.shown("packages-apart")) or evidence.machine.host.container or _unserved(evidence):
+    if not (system := evidence.shown("packages-apart")) or evidence.machine.host.container or unserved(evidence):
         return None
     if package := evidence.shown("gpu-package"):
         return Reason("the distribution's package of GPU libraries does not match this ollama or the driver", package)
     return Reason("this is the distribution's plain package, which has no GPU libraries", system)
 
 
-def _unserved(evidence: Evidence) -> Reason | None:
+def unserved(evidence: Evidence) -> Reason | None:
+    """Every Radeon is one that ROCm leaves out, and no override passes it off as another."""
     radeons = [gpu for gpu in evidence.gpus if gpu.value.arch.startswith("gfx")]
     if evidence.vendor != "amd" or not radeons or not all(UNSERVED.fullmatch(gpu.value.arch) for gpu in radeons):
         return None
@@ -115,7 +124,7 @@ def _of_a_radeon(evidence: Evidence) -> Reason:
     if evidence.run.app == "ollama" and radeons and all(lookup.about(arch).integrated for arch in radeons):
         return Reason("it passes over integrated graphics, or its ROCm does not serve this chip or suit the driver")
     either = "ROCm does not serve this Radeon, or the build's ROCm libraries are missing or do not suit the driver"
-    return _unserved(evidence) or Reason(either)
+    return unserved(evidence) or Reason(either)
 
 
 def _of_ollamas_cuda(evidence: Evidence) -> Reason:
@@ -145,7 +154,7 @@ def _of_lm_studio(evidence: Evidence) -> Reason | None:
     if not evidence.shown("failed-survey"):
         return None
     if evidence.vendor == "amd":
-        return _unserved(evidence) or Reason("the ROCm that its runtime brings does not suit this Radeon or its driver")
+        return unserved(evidence) or Reason("the ROCm that its runtime brings does not suit this Radeon or its driver")
     if evidence.system == "linux":
         return Reason("CUDA does not start, as after a suspend or a driver update, or the runtime lacks a library")
     return Reason("the GPU's runtime is damaged, or does not start with this driver")

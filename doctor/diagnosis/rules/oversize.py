@@ -40,7 +40,7 @@ def nearly_fills(lead: Lead, evidence: Evidence) -> Lead | None:
     weights, room = _weights_by_name(evidence.run), _room(evidence)
     if not (weights and room) or weights.value < _MOST_OF_A_CARD * room.value or evidence.run.option("several-gpus"):
         return None
-    why = f"At 4 bits the model takes about {size(weights.value)}, so as a rule it does not fit together with its context."
+    why = f"At 4 bits the model takes about {size(weights.value)}: as a rule it does not fit together with its context."
     return replace(lead, summary=f"{lead.summary} {why}", sources=(*lead.sources, *cite(weights, room)))
 
 

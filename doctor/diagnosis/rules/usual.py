@@ -1,5 +1,7 @@
 """Why a run is most often slow or on the CPU, and on which back end, for a log that does not say."""
 
+from itertools import pairwise
+
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
@@ -13,6 +15,7 @@ _BACKENDS = {"vulkan": "Vulkan", "sycl": "SYCL", "opencl": "OpenCL", "hip": "ROC
 _USUAL_BACKENDS = {"nvidia": "CUDA", "amd": "ROCm or Vulkan", "apple": "Metal", "intel": "SYCL or Vulkan"}
 _LESS_TUNED = ("Vulkan", "SYCL", "OpenCL")
 _PLACE_BY_THEMSELVES = ("ollama", "lm-studio")
+_CACHE_FLAGS = {"-ctk": "k", "--cache-type-k": "k", "-ctv": "v", "--cache-type-v": "v"}
 _MAY_ASK_FOR_ALL = ("slow.pace", "slow.unplaced", "slow.timed")
 _ON_CPU: dict[App | None, str] = {
     "ollama": "its libraries for the GPU are missing or do not load, or the model does not fit",
@@ -30,12 +33,16 @@ def on_cpu(lead: Lead, evidence: Evidence) -> Lead:
     run = evidence.run
     if part := unfitted(lead, evidence):
         return part
+    name, shown = backend(evidence)
+    if name == "Vulkan" and evidence.vendor == "nvidia":
+        lead = replace(lead.citing(*shown), id="engine.slow-build", advice="slow.backend")
+        return _adding(lead, "the cause is Vulkan, which is slower than CUDA on this card, or the model does not fit")
     if run.app == "ollama" and evidence.machine.host.container and not (run.has_backend or run.gpu_listed):
         return _adding(lead, "the container was not given the GPU or has lost it, or the model does not fit")
     if run.app == "ollama" and evidence.vendor == "apple":
         return _adding(lead, "the model and its context overfill the memory that the Mac gives its GPU")
-    if run.has_backend:
-        few = "" if run.layers_asked else ", or too few layers are asked for"
+    if run.has_backend or run.gpu_listed:
+        few = "" if run.layers_asked or run.app == "ollama" else ", or too few layers are asked for"
         return _adding(lead, f"the model and its context do not fit in the GPU's memory{few}")
     if run.app == "llama-cpp-python" and run.layers_asked and evidence.system == "macos":
         return _adding(lead, "the model overfills the Mac's memory, or the build lacks Metal, as under an x86 Python")
@@ -60,12 +67,29 @@ def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:
         return replace(part, summary=summary, sources=(*lead.sources, run.experts_on_cpu.source))
     if oversized := too_large(part, evidence):
         return replace(oversized, advice="slow.too-large") if lead.advice in _MAY_ASK_FOR_ALL else oversized
+    if mixed := _mixed_cache(evidence):
+        part = replace(part.citing(mixed), advice="slow.attention")
+        why = "With one type for the cache's K and another for its V, many builds compute attention on the CPU."
+        return replace(part, summary=f"{part.summary} {why}")
+    if (cache := run.option("quantised-cache")) and (gemma := evidence.shown("gemma-3")):
+        part = replace(part.citing(cache.source, *gemma), advice="slow.attention")
+        why = "With a quantised cache, many builds compute Gemma 3's attention on the CPU."
+        return replace(part, summary=f"{part.summary} {why}")
     if run.app in _PLACE_BY_THEMSELVES and (tight := nearly_fills(part, evidence)):
         return tight
     asked = run.layers_asked if run.app in ("llama.cpp", "koboldcpp") and evidence.system != "macos" else None
     if asked and 0 < asked.value < _MOST_LAYERS:
         part = replace(part, sources=(*lead.sources, asked.source))
         return _adding(part, f"the model has more layers than the {asked.value} asked for, or these overfill the GPU")
+    return None
+
+
+def _mixed_cache(evidence: Evidence) -> Source | None:
+    """The command that gives the cache's keys one type and its values another, for CUDA or ROCm."""
+    for command in evidence.run.commands if backend(evidence)[0] in ("CUDA", "ROCm") else ():
+        types = {_CACHE_FLAGS[flag]: value for flag, value in pairwise(command.value) if flag in _CACHE_FLAGS}
+        if types.get("v", "f16") not in ("f16", types.get("k")):
+            return command.source
     return None
 
 

@@ -39,6 +39,10 @@ def flaw_in(log: Log) -> Fact[Flaw] | None:
             return Fact("template", hit.source)
         if noise.repeats_a_sentence(answer):
             return Fact("loop", hit.source)
+    # Of lines that are all alike the scan keeps too few for a run.
+    tokens = _tokens(labelled)
+    if len(tokens) >= _LEAST_TOKENS and len({text for _, text in tokens}) == 1 and tokens[0][1].strip().isalpha():
+        return Fact("garbage", tokens[0][0].source)
     # A prompt that is printed has the same marks, after a turn of the user's.
     turns = [] if log[cues()["users-turn"]] else log[cues()["own-turn"]]
     turn = next((hit for hit in turns if not _ATTRIBUTE.search(hit.text)), None)
@@ -78,8 +82,12 @@ def _printed(log: Log) -> Iterator[tuple[Hit, str]]:
                 yield hit, quoted[2].replace("\\n", " ")
 
 
+def _tokens(labelled: list[tuple[Hit, str]]) -> list[tuple[Hit, str]]:
+    return [(hit, text) for hit, text in labelled if text and says(_OF_A_STREAM, hit.text)]
+
+
 def _streamed(labelled: list[tuple[Hit, str]]) -> Iterator[tuple[Hit, str]]:
     """The first tokens and the last: an answer may go wrong only as it grows."""
-    tokens = [(hit, text) for hit, text in labelled if text and says(_OF_A_STREAM, hit.text)]
+    tokens = _tokens(labelled)
     for some in (tokens[:_TOKENS], tokens[-_TOKENS:]) if len(tokens) >= _LEAST_TOKENS else ():
         yield some[0][0], "".join(text for _, text in some)

@@ -16,7 +16,7 @@ from doctor.evidence.signs import Sighting
 _BEGUN = r"llama_model_loader: (?:loaded|- )|llama_model_load_internal:|llm_load_print_meta: format|print_info: file"
 _FAILED_PATH = r"failed to load model(?:\x20from(?:\x20file:)?\x20['\x22]?|,?\x20['\x22])(\S.*)"
 _MODEL_SIZE = rf"memory\.weights\.total=\W({SIZE})|(?:print_info|print_meta): (?:file|model) size = ({SIZE})"
-_PARAMETERS = r"[a-z\d][-:_\x20](\d{1,3})B(?:[-_.:]|<EOL>)"
+_PARAMETERS = r"[a-z\d][-:_\x20](\d{1,3})B(?:[-_.:]|\x20(?:-|\x20|model\b)|<EOL>)"
 _CONTEXT = r"\bn_ctx\W{1,20}(\d+)|KvSize:(\d+)|--ctx-size (\d+)|\bnum_ctx\W{1,4}(\d+)|contextsize[=\x20](\d+)"
 _CONTEXT_SET = r"OLLAMA_CONTEXT_LENGTH[=:](\d{3,7})|default_num_ctx=(\d{3,7})|and context length '(\d{3,7})'"
 _SLOTS = r"\bn_seq_max = (\d+)|\bParallel:(\d+)|--parallel (\d+)"

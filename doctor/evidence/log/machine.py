@@ -56,7 +56,7 @@ _BACKENDS: dict[Vendor, str] = {
     r"|No HIP GPUs|from .*libamdhip64|--llamacpp\x20rocm"
     r"|(?:HSA_OVERRIDE_GFX_VERSION|HIP_VISIBLE_DEVICES)[=:]\x22?\d",
     "intel": r"SYCL\d|library=oneapi|ggml.sycl|level_zero|\b(?:PI|UR_RESULT|ZE_RESULT)_ERROR|\+xpu|ipex.llm|XPU device"
-    r"|with XPU enabled",
+    r"|with XPU enabled|OLLAMA_INTEL_GPU[=:\x20\x22]+(?:1|true)",
 }
 _COUNT = r"found (\d+) (?:CUDA|ROCm) devices|\b(?:nranks|tensor.parallel.size|world.size)[=\x20](\d+)"
 _INDEX = r"- (?:CUDA|ROCm)(\d+) :|using device (?:CUDA|ROCm)(\d+)|\| (\d+)\x20\x20(?:NVIDIA|Tesla|GeForce|Quadro)"
@@ -119,6 +119,10 @@ _SLICE = r"\bMIG \dg\.\d+gb"
 _VM = r"\bVirtualBox\b|\bVMware (?:SVGA|Fusion|Virtual Platform)|\bQXL\b|\bParallels Desktop"
 _INTEL_MAC = r"x86_64-apple-darwin|macosx_\w+_x86_64|Darwin x86_64|Metal : .*\bAVX = 1|GPU name:\x20+(?:AMD|Intel)"
 _OLD_BITSANDBYTES = r"CUDA SETUP: WARNING! libcuda\.so not found"
+_VULKAN_OFF = r"experimental Vulkan support disabled"
+_NO_LIBRARY_AT_ALL = r"msg=system CPU\.0\.LLAMAFILE=1 compiler"
+_HOST_BUFFER = r"(?:CUDA|ROCm|Vulkan)_Host \w+ buffer size"
+_GEMMA_3 = r"\bgemma-?3\b"
 _CUDA_LISTED = r"inference compute.*library=CUDA"
 _ROCM_LISTED = r"library=rocm"
 _ROCM_SERVES = r"amdgpu is supported"
@@ -150,6 +154,7 @@ _PATTERNS = (
     *(_GIVEN_GPU, _NO_GPU_FOLDER, _DROPPED, _REFRESH, _FLASHINFER_TARGET, _LINUXBREW),
     *(_GIVEN_KFD, _CLUSTER, _JOB_HAS_A_GPU, _VENUS, _LOCALAI, harmless.GPU_LISTED),
     *(_PACKAGES_APART, _GPU_PACKAGE, _GPU_FOUND, _FAILED_SURVEY, _CUDA_12_RUNTIME, _CONTEXT_BY_VRAM, _CUDA_LISTED),
+    *(_VULKAN_OFF, _NO_LIBRARY_AT_ALL, _HOST_BUFFER, _GEMMA_3),
     *(*_MAKERS.values(), *_BACKENDS.values(), *_SYSTEMS.values()),
 )
 QUOTAS = dict.fromkeys(_PATTERNS, QUOTA) | {_LIBRARY: 500}
@@ -198,6 +203,10 @@ def machine_in(log: Log) -> Evidence:
         "jetson": jetson,
         "rocm": _stated(log, _BACKENDS["amd"]),
         "cuda-listed": log.first(_CUDA_LISTED),
+        "vulkan-off": log.first(_VULKAN_OFF),
+        "no-library-at-all": log.first(_NO_LIBRARY_AT_ALL),
+        "host-buffer": log.first(_HOST_BUFFER),
+        "gemma-3": log.first(_GEMMA_3),
         "rocm-listed": log.first(_ROCM_LISTED),
         "rocm-serves": log.first(_ROCM_SERVES),
         "given-gpu": next((hit for hit in log[_GIVEN_GPU] if not says(_IGNORED_BY_PODMAN, hit.text)), None),

@@ -40,6 +40,8 @@ _NESTING = 8
 _LEAST_TURNS = 8
 _REDRAWN = re.compile(r"\r|[⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏] ")
 _MARK_AGAIN = re.compile(r"([;:；，。、])(?:\s+\1){7}")  # noqa: RUF001
+# A banner in code comes after a fence or a sentence.
+_OPENS_STUCK = re.compile(r"\S{0,3}([#@!?])\1{47}")
 _NO_NUMBER = re.compile(r"(?<![\w.,])0{12}")
 _PREFIX = re.compile(r"^(?:\w+ +\d+ [\d:]+ \S+ \S+: |[>\s]+)")
 _EAST_ASIAN = {"CJK", "HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC", "FULLWIDTH"}
@@ -88,7 +90,7 @@ def is_broken_answer(answer: str) -> bool:
     stuck = any(len(run[0]) > 0.7 * len(answer) and run[1].strip(_RULE) for run in _UNIT_AGAIN.finditer(answer))
     undecoded = answer.count("\ufffd") >= _LEAST_SYMBOLS
     zeros = bool(_NO_NUMBER.search(answer)) and sum(map(str.isalpha, answer)) < _STEM and len(answer.split()) > _STEM
-    stuck = stuck or bool(_MARK_AGAIN.search(answer))
+    stuck = stuck or bool(_MARK_AGAIN.search(answer) or _OPENS_STUCK.match(answer))
     return stuck or undecoded or zeros or is_noise(answer) or is_jumble(answer) or _has_no_grammar(answer)
 
 

@@ -53,6 +53,7 @@ _LM_STUDIO = (
     r"|LlamaV\d::|\blms\x20(?:load|runtime|server)|Num Offload Layers|strict GPU VRAM cap|SurveyResult|\d\x20tok/sec\b"
     r"|The model has crashed|Error in iterating prediction stream|\(Exit code: \w+\)\.|Received request: \w+ to /"
     r"|Error when loading model:|Error rendering prompt with jinja template|lmstudio-llama-"
+    r"|llama\.cpp-(?:win|linux|mac)-(?:x86_64|arm64)-[\w-]+@"
     r"|Failed to load the model\n\n"
 )
 _PYTHON_BINDING = (
@@ -143,7 +144,9 @@ _ANY_BACKEND = re.compile(r"CUDA|Vulkan|SYCL|OpenCL|ROCm|Metal", re.I)
 _BACKEND_NAMES = {"rocm": "hip", "hipblas": "hip", "cublas": "cuda", "mtl": "metal", "clblast": "opencl"}
 _CPU_BACKEND = (
     r"loaded CPU backend|cmd=.*runners[/\\]+cpu|library: koboldcpp_(?:default|openblas|noavx2|failsafe)"
-    r"|\| (?:CPU|BLAS)\x20+\|\x20+\d+|registered backend CPU|device_info:<EOL>\n.*-\x20CPU\x20+:\x20"
+    r"|\| (?:CPU|BLAS)\x20+\|\x20+\d+|registered backend CPU"
+    r"|llama\.cpp-(?:win|linux)-x86_64-avx2@[\d.]+\x20+\xe2\x9c\x93"
+    r"|device_info:<EOL>\n.*-\x20CPU\x20+:\x20"
 )
 _DISCOVERED = r"inference compute.*library=(?:CUDA|ROCm)"
 _GPU_LISTED = r"inference compute.*library=(cuda|rocm|metal|vulkan|oneapi)"

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import placement, usual
+from doctor.diagnosis.rules import likeliest, placement, usual
 from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.evidence.known import Evidence, Fact, Flaw, Option
 from doctor.evidence.signs import Depth, Spoiler
 from doctor.evidence.source import Source
+from feed.hardware.device import Device
 
 _GARBAGE = Lead("engine.wrong-result", Depth.CRASH, "possible", "", rivals=("model.corrupt", "kernel.wrong-result"))
 _OPTIONS: dict[Option, str] = {
@@ -82,11 +83,19 @@ def _suspect(shown: tuple[Source, ...], evidence: Evidence) -> Lead:
     intel = evidence.shown("intel-mac")
     if backend == "Metal" and (intel or evidence.vendor in ("amd", "intel")):
         return because("the Metal back end computes wrongly on an Intel Mac", "garbage.intel-mac", *sources, *intel)
+    if backend.startswith("ROCm") and evidence.shown("rocm") and (chip := _unserved_chip(evidence)):
+        why = f"ROCm does not serve this Radeon ({chip.value.arch}), and the code that it runs there computes wrongly"
+        return because(why, "garbage.unserved", chip.source)
     why = f"this version's {backend} back end computes" if backend else "this version of the engine computes"
     why += " this model wrongly" + (" on a Jetson" if evidence.machine.host.jetson else "")
     if option := _option(evidence):
         return because(f"{why} {_OPTIONS[option.value]}", f"garbage.{option.value}", *sources, option.source)
     return because(why if backend else f"{why}, as a rule in its code for the GPU", None, *sources)
+
+
+def _unserved_chip(evidence: Evidence) -> Fact[Device] | None:
+    radeons = [gpu for gpu in evidence.gpus if gpu.value.arch.startswith("gfx")]
+    return radeons[0] if radeons and all(likeliest.UNSERVED.fullmatch(gpu.value.arch) for gpu in radeons) else None
 
 
 def _before_a_fault(garbage: Lead, others: Sequence[Lead]) -> Lead:

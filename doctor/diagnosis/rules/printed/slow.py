@@ -13,7 +13,6 @@ _CRAWL = 4  # tokens a second
 _FULL = 0.9  # of the context
 _FEW_ACCEPTED = 20  # per cent of the drafted tokens
 _OF_A_PACE = ("pace", "likely-on-cpu", "repeated")
-_ALL_LAYERS_BY_DEFAULT = 6000  # no earlier build of llama.cpp offloads unasked, but for Metal
 
 
 def _without_gpu(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
@@ -128,6 +127,15 @@ def _gave_up(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
     return replace(slow.citing(*lead.sources), depth=min(slow.depth, depth), summary=summary)
 
 
+def _timed_out(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
+    """A request that fails after a round time. A model on the CPU explains it, with a GPU in the machine or without."""
+    slow = fallback.on_cpu(evidence)
+    if not slow or slow.severity != "warning":
+        return _unless_crawling(lead, sighting, evidence)
+    summary = f"A client stopped waiting for a slow answer. {slow.summary}"
+    return replace(slow.citing(*lead.sources), depth=Depth.FAILURE, summary=summary)
+
+
 def _drafts(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """The rate goes with the text, so only the latest counts."""
     return replace(lead, severity="warning") if float(sighting.value) < _FEW_ACCEPTED else None
@@ -151,7 +159,7 @@ def _last_speed(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | No
 def _no_layers_asked(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     run = evidence.run
     old_name = any(command.value[0][1:] in ("main", "server") for command in run.commands)
-    old_build = run.version and run.version.value.isdecimal() and int(run.version.value) < _ALL_LAYERS_BY_DEFAULT
+    old_build = fallback.offloads_only_if_asked(run)
     if (
         run.app not in ("llama.cpp", None)
         or run.layers_asked
@@ -209,6 +217,7 @@ TOPICS: dict[str, Weigher] = {
     "repeated": _repeated,
     "unless-crawling": _unless_crawling,
     "gave-up": _gave_up,
+    "timed-out": _timed_out,
     "drafts": _drafts,
     "full-context": _full_context,
     "last-speed": _last_speed,
