@@ -16,13 +16,16 @@ _CLOSE = re.compile(r"""(?<!\\)["'](?:, ?["']|, \w+=|,?$| ?[})]|:\d+ \])| [\d.]+
 _ENDS_A_REPLY = r"^\W*>{1,3}\x20|level=|Error|\w_\w+:\x20|\x20t/s|duration:|\$\x20|\d%"
 # Python's prompt looks like ollama's, and so do the steps of ollama's installer.
 _NO_QUESTION = r"[(=]|\bimport\b|\w\.\w|>\x20\w+ing\b"
-_OF_A_STREAM = r"eval: \[|tokens\) \[|\Wdelta\W|\Wdone\W+false"
+_OF_A_STREAM = r"eval: \[|tokens\) \[|\Wdelta\W|\Wdone\W+false|finish_reason\W+null"
 _QUOTED = re.compile(r"""(?:^|[>:] )(["'])(.*)\1\s*$""")
 _ATTRIBUTE = re.compile(r"(?:=|\b(?:import|return|in))\s+[\w.]+\.assistant|^\s*[\w.]+\.assistant")
 # A token that no model is trained to write, outside a sentence about it; or ten times a word that makes no list.
 _NEVER_WRITTEN = re.compile(r"(?:^\s*|\w|>\s*)<unused\d+>(?! [a-z])|\b((?:you|the|and|of|to|is|am|it), )\1{9}")
 _CHANNEL = re.compile(r"\Sassistantfinal|^<\|channel\|>analysis")
 _TURN = re.compile(r"\S\s*(?:<\|(?:im_end|im_start|eot_id|start_header_id|end|user|assistant)\|>|<end_of_turn>)\s*\S")
+# A chat's reply comes without its stop token, if the engine knows it for one.
+_LEFT_IN = re.compile(r"\w.*(?:<\|(?:im_end|eot_id|end)\|>|<end_of_turn>)\s*$")
+_OF_A_CHAT = r"role\W+assistant\W+content"
 
 
 def flaw_in(log: Log) -> Fact[Flaw] | None:
@@ -32,10 +35,14 @@ def flaw_in(log: Log) -> Fact[Flaw] | None:
             return Fact("garbage", hit.source)
         if _CHANNEL.search(answer):
             return Fact("channels", hit.source)
-        if _TURN.search(answer):
+        if _TURN.search(answer) or (hit.value and _LEFT_IN.search(answer) and says(_OF_A_CHAT, hit.text)):
             return Fact("template", hit.source)
         if noise.repeats_a_sentence(answer):
             return Fact("loop", hit.source)
+    # Of lines that are all alike the scan keeps too few for a run.
+    tokens = _tokens(labelled)
+    if len(tokens) >= _LEAST_TOKENS and len({text for _, text in tokens}) == 1 and tokens[0][1].strip().isalpha():
+        return Fact("garbage", tokens[0][0].source)
     # A prompt that is printed has the same marks, after a turn of the user's.
     turns = [] if log[cues()["users-turn"]] else log[cues()["own-turn"]]
     turn = next((hit for hit in turns if not _ATTRIBUTE.search(hit.text)), None)
@@ -75,8 +82,12 @@ def _printed(log: Log) -> Iterator[tuple[Hit, str]]:
                 yield hit, quoted[2].replace("\\n", " ")
 
 
+def _tokens(labelled: list[tuple[Hit, str]]) -> list[tuple[Hit, str]]:
+    return [(hit, text) for hit, text in labelled if text and says(_OF_A_STREAM, hit.text)]
+
+
 def _streamed(labelled: list[tuple[Hit, str]]) -> Iterator[tuple[Hit, str]]:
     """The first tokens and the last: an answer may go wrong only as it grows."""
-    tokens = [(hit, text) for hit, text in labelled if text and says(_OF_A_STREAM, hit.text)]
+    tokens = _tokens(labelled)
     for some in (tokens[:_TOKENS], tokens[-_TOKENS:]) if len(tokens) >= _LEAST_TOKENS else ():
         yield some[0][0], "".join(text for _, text in some)

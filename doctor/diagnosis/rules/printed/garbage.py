@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import placement, usual
+from doctor.diagnosis.rules import likeliest, placement, usual
 from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.evidence.known import Evidence, Fact, Flaw, Option
 from doctor.evidence.signs import Depth, Spoiler
 from doctor.evidence.source import Source
+from feed.hardware.device import Device
 
 _GARBAGE = Lead("engine.wrong-result", Depth.CRASH, "possible", "", rivals=("model.corrupt", "kernel.wrong-result"))
 _OPTIONS: dict[Option, str] = {
@@ -24,6 +25,7 @@ _RUNS_ON: dict[Flaw, str] = {
     "template": "The answer runs on past the marks of its chat template: the template or the stop tokens are wrong.",
     "loop": "The answer repeats a sentence, most often because of the template, the sampling or a full context.",
 }
+_SPLIT_BY_LAYER = ("llama.cpp", "ollama", "lm-studio", "koboldcpp", "llama-cpp-python")
 _UNPARSED = "The model's thinking and its channels' marks land in the answer: the server does not parse this format."
 _SPOILT: dict[Spoiler, tuple[str, str]] = {
     "template": ("the model does not get its own chat template", "garbage.untemplated"),
@@ -74,18 +76,26 @@ def _suspect(shown: tuple[Source, ...], evidence: Evidence) -> Lead:
     if placement.cpu_share(run) == 1 and not run.has_backend:
         return because("this version computes this model wrongly, or the model's file is bad", "garbage.on-cpu")
     spread = run.option("several-gpus")
-    if spread and (run.app == "pytorch" or (run.app == "llama.cpp" and not _option(evidence))):
+    if spread and (run.app == "pytorch" or (run.app in _SPLIT_BY_LAYER and not _option(evidence))):
         found = because("copies between its GPUs are corrupted, or the engine has a bug", "garbage.gpus", spread.source)
         return replace(found, id="gpu.p2p", rivals=(lead.id, "model.corrupt"))
     backend, sources = usual.backend(evidence)
     intel = evidence.shown("intel-mac")
     if backend == "Metal" and (intel or evidence.vendor in ("amd", "intel")):
         return because("the Metal back end computes wrongly on an Intel Mac", "garbage.intel-mac", *sources, *intel)
+    if backend.startswith("ROCm") and evidence.shown("rocm") and (chip := _unserved_chip(evidence)):
+        why = f"ROCm does not serve this Radeon ({chip.value.arch}), and the code that it runs there computes wrongly"
+        return because(why, "garbage.unserved", chip.source)
     why = f"this version's {backend} back end computes" if backend else "this version of the engine computes"
     why += " this model wrongly" + (" on a Jetson" if evidence.machine.host.jetson else "")
     if option := _option(evidence):
         return because(f"{why} {_OPTIONS[option.value]}", f"garbage.{option.value}", *sources, option.source)
     return because(why if backend else f"{why}, as a rule in its code for the GPU", None, *sources)
+
+
+def _unserved_chip(evidence: Evidence) -> Fact[Device] | None:
+    radeons = [gpu for gpu in evidence.gpus if gpu.value.arch.startswith("gfx")]
+    return radeons[0] if radeons and all(likeliest.UNSERVED.fullmatch(gpu.value.arch) for gpu in radeons) else None
 
 
 def _before_a_fault(garbage: Lead, others: Sequence[Lead]) -> Lead:
