@@ -96,6 +96,15 @@ _VANISHED = Sign(
     advice="engine.vanished",
     rivals=("engine.bug", "memory.vram", "cpu.illegal-instruction"),
 )
+_VANISHED_ANSWERING = Sign(
+    id="engine.bug",
+    depth="failure",
+    confidence="possible",
+    summary="The program ended without a word as it worked on a prompt, most often of a crash in its back end.",
+    topic="ended",
+    advice="engine.died-answering",
+    rivals=("memory.vram", "memory.host"),
+)
 _UNPINNED = Sign(
     id="driver.error",
     depth="cause",
@@ -137,6 +146,7 @@ def complaints(log: Log) -> Iterator[Sighting]:
         _TESTING_PEERS: testing,
         _HUNG: [] if locked or testing else _hang(log),
         _VANISHED: _silent_end(log),
+        _VANISHED_ANSWERING: _ends_after(log, cues()["answering"]),
         _STILL_LOADING: _stops_at(log, "awaiting-load"),
         _KEPT_WAITING: _kept_waiting(log),
         _UNPINNED: _died_unpinned(log),
@@ -217,9 +227,15 @@ def _kept_waiting(log: Log) -> list[Hit]:
 
 def _silent_end(log: Log) -> list[Hit]:
     """The shell's prompt comes back in the middle of a load."""
-    if len(log.ending) < 2 or log[harmless.FINISHED]:
+    return [] if log[harmless.FINISHED] else _ends_after(log, f"{cues()['loading']}|{cues()['loading-by-name']}")
+
+
+def _ends_after(log: Log, step: str) -> list[Hit]:
+    """The last lines, if they are that step and the shell's prompt, with no Ctrl+C between them."""
+    if len(log.ending) < 2:
         return []
-    ended = says(cues()["loading"], log.ending[0].text) and says(cues()["prompt"], log.ending[1].text)
+    before, last = (hit.text for hit in log.ending)
+    ended = says(step, before) and says(f"{cues()['prompt']}|{cues()['paused']}", last) and "^C" not in before + last
     return list(log.ending) if ended else []
 
 
@@ -228,10 +244,11 @@ def _silent_start(log: Log) -> list[Hit]:
     if not (log.ending and log[cues()["windows-build"]]) or log[cues()["loading"]] or log[harmless.FINISHED]:
         return []
     launches, last = log[cues()["launch"]], log.ending[-1]
+    starting = f"{cues()['starting']}|{cues()['features']}"
     if says(cues()["prompt"], last.text):
         before = log.ending[0]
-        return list(log.ending) if says(f"{cues()['starting']}|{cues()['launch']}", before.text) else []
-    return [launches[-1], last] if launches and says(cues()["starting"], last.text) else []
+        return list(log.ending) if says(f"{starting}|{cues()['launch']}", before.text) else []
+    return [launches[-1], last] if launches and says(starting, last.text) else []
 
 
 def _reloads(log: Log) -> list[Hit]:

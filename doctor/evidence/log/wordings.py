@@ -13,8 +13,8 @@ from doctor.evidence.signs import Sighting
 _SAME_FAILURE = 400  # lines
 _MOST_LINES = 60
 _RAISED = re.compile(r"[A-Z]\w{0,40}(?:Error|Exception): |Exception: |what\(\): ")
-# Folders, and the source lines that loggers name, hold words such as `model` and `cuda` whatever went wrong.
-_PLACES = re.compile(r"[^\s'\"`=:]*[/\\](?=\w)|\S*\.(?:py|go):\d+\S*")
+# Folders, loggers' source lines and models' names hold words such as `cuda` and `grammar` whatever went wrong.
+_PLACES = re.compile(r"[^\s'\"`=:]*[/\\](?=\w)|\S*\.(?:py|go):\d+\S*|(?<![\w.-])\w[\w.]*(?:-[\w.]+){4,}")
 _FRAME = re.compile(r'File "|\braise \w')
 
 

@@ -105,6 +105,19 @@ def ended(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
     )
 
 
+def _unless_it_failed(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
+    """A launcher also waits in vain for an engine whose load has failed."""
+    return None if any(each.sign.topic in ("load-failed", "ended") for each in evidence.signs) else lead
+
+
+def _unexplained_end(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
+    """A launcher says this after any failure, so it counts only where no other is shown."""
+    others = (each.sign for each in evidence.signs if each is not sighting and each.voice != "guessed")
+    if any(sign.depth == "failure" and sign.advice and sign.topic not in ("wording", "stage") for sign in others):
+        return None
+    return ended(lead, sighting, evidence)
+
+
 def _back_end_died(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """LocalAI also fails to reach a back end while that starts, so a refused connection counts only at the end."""
     if not sighting.near_end and all("connection error" in source.text for source in sighting.sources):
@@ -213,6 +226,9 @@ TOPICS: dict[str, Weigher] = {
     "crash": crash,
     "ended": ended,
     "back-end-died": _back_end_died,
+    "unless-it-failed": _unless_it_failed,
+    "unexplained-end": _unexplained_end,
+    "drafting": lambda *_: None,
     "endless": _endless,
     "in-a-load": _in_a_load,
     "of-a-client": _of_a_client,

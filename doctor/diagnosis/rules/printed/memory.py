@@ -25,6 +25,17 @@ def on_the_cpu(sign: Sign, lead: Lead, evidence: Evidence) -> Lead:
     return replace(lead, summary=summary, sources=(*lead.sources, *shown.sources[:1]), advice="memory.context-in-ram")
 
 
+def filled_by_prompts(lead: Lead, evidence: Evidence) -> Lead:
+    """llama-server keeps earlier prompts' caches in RAM, so it grows long after its model has loaded."""
+    if lead.id != "memory.host" or lead.advice not in (None, "memory.limit"):
+        return lead
+    if not (saved := _seen(evidence, "bug.prompt-cache")):
+        return lead
+    summary = f"{lead.summary} The server keeps earlier prompts in RAM, which most often is what filled it."
+    advice = lead.advice or "memory.saved-prompts"
+    return replace(lead, summary=summary, sources=(*lead.sources, saved.sources[0]), advice=advice)
+
+
 def _vram(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
     refused, whole = evidence.run.refused, evidence.run.vram
     if refused and whole and refused.value > whole.value:

@@ -31,6 +31,9 @@ def named(sign: Sign, lead: Lead, evidence: Evidence) -> Lead:
     if found.advice in (*_BARE, *_ON_A_GPU) and (split := split_layers(evidence)):
         summary = f"{found.summary} Each layer was split over several GPUs, a mode that often has bugs."
         return _narrowed(found, found.id, summary, "bug.split-first", split)
+    if found.advice in (*_BARE, *_ON_A_GPU) and (drafting := seen(evidence, "drafting")):
+        summary = f"{found.summary} {drafting.sign.summary}"
+        return _narrowed(found, found.id, summary, "bug.drafting", drafting.sources[0])
     return found
 
 
