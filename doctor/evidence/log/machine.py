@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from doctor.evidence.gpu.libraries import role_of
 from doctor.evidence.known import Evidence, Fact
-from doctor.evidence.log import harmless, prose, speeds
+from doctor.evidence.log import marks, prose, speeds
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.scan import QUOTA, Hit, Log
 from doctor.evidence.search_path import SONAMES, folder_of, kind_of
@@ -70,16 +70,12 @@ _TOOLKIT = (
     r"compilation tools, release (\d\d?\.\d)|compiler identification is NVIDIA (\d\d?\.\d)|cuda[-/\\]v?(\d\d\.\d)"
     r"|(?:cuda-?toolkit|pytorch-cuda)==?(\d\d?\.\d)"
 )
-# PyTorch's own answer, or a gigabyte in use in nvidia-smi's table.
-_IN_USE = r"(?:CUDA available|is_available\(\))\W+True|\b\d\d\d\d\d?\d?MiB / \d+MiB"
 _LIBRARY = r"((?:/[\w./+-]*)?\blib(?:cuda|nvidia-ml|nvidia-ptxjitcompiler|nvidia-nvvm)\.so(?:\.\d+)*)(\*?)"
 _WSL = (
     r"microsoft-standard|(?:^|[\s(\[,\x22])WSL\x20?2?(?:[\s).,:\]]|$)|/mnt/[c-e]/|/dev/dxg|/usr/lib/wsl/[\w./]*\*?"
     r"|Windows Subsystem for Linux|@(?:DESKTOP|LAPTOP)-\w+:[~/]"
 )
 _NOT_WSL = r"/wsl/\S*\*|wsl\W+(?:false|no\b)|(?:not|no|without) (?:using |in |on )?wsl|\[\x20\] wsl|ENOENT"
-# Their plain package of ollama has no GPU libraries.
-_PACKAGES_APART = r"\b(?:Arch\x20?Linux|Manjaro|CachyOS|EndeavourOS|NixOS|openSUSE)\b|/nix/store/\w+-ollama"
 _SYSTEMS = {
     "windows": (
         r"\b[A-Z]:(?:\\\\?|/)\w\w|\.dll\b|\.exe\b|WinError|\bon Windows|Windows\x201[01]|_windows\.go|MSVC"
@@ -90,7 +86,7 @@ _SYSTEMS = {
     + rf"{_OS_FIELD}Mac|{_MAKERS['apple']}",
     "linux": (
         r"/(?:usr|home|lib|lib64|root|var)/|\.so\b|systemd|systemctl|journalctl|ollama\[\d+\]|Ubuntu|linux-gnu"
-        rf"|NVRM|/dev/(?:kfd|dri)|{_OS_FIELD}Linux|{_PACKAGES_APART}|\b(?:Fedora|Debian|Linux\x20Mint)\b"
+        rf"|NVRM|/dev/(?:kfd|dri)|{_OS_FIELD}Linux|{marks.PACKAGES_APART}|\b(?:Fedora|Debian|Linux\x20Mint)\b"
     ),
 }
 _CONTAINER = (
@@ -108,53 +104,12 @@ _VARIABLE = (
     r"\b((?:CUDA|NVIDIA|HIP|ROCR|GGML_VK)_VISIBLE_DEVICES|CUDA_(?:DISABLE|FORCE)_PTX_JIT|GGML_CUDA_P2P|LD_LIBRARY_PATH"
     r"|HSA_OVERRIDE_GFX_VERSION|OLLAMA_LLM_LIBRARY)(=|:|\W\] = |\x20=\x20)([^\s`\]]*)"
 )
-_SUSPEND = r"\bsuspend|hibernat|(?:from|after) sleep|(?:rmmod|modprobe).*nvidia.uvm"
 # collect_env asks nvidia-smi for it.
 _NO_DRIVER = r"Nvidia driver version : Could not collect"
-_NIXOS = r"\bNixOS\b|/run/opengl-driver"
-# From nvidia-smi: its table of slices with none in it, and a slice in its list.
-_NO_SLICE = r"\| No MIG devices found"
-_SLICE = r"\bMIG \dg\.\d+gb"
-# Hypervisors that give their guests no card unless one is passed through.
-_VM = r"\bVirtualBox\b|\bVMware (?:SVGA|Fusion|Virtual Platform)|\bQXL\b|\bParallels Desktop"
-_INTEL_MAC = r"x86_64-apple-darwin|macosx_\w+_x86_64|Darwin x86_64|Metal : .*\bAVX = 1|GPU name:\x20+(?:AMD|Intel)"
-_OLD_BITSANDBYTES = r"CUDA SETUP: WARNING! libcuda\.so not found"
-_VULKAN_OFF = r"experimental Vulkan support disabled"
-_NO_LIBRARY_AT_ALL = r"msg=system CPU\.0\.LLAMAFILE=1 compiler"
-_HOST_BUFFER = r"(?:CUDA|ROCm|Vulkan)_Host \w+ buffer size"
-_GEMMA_3 = r"\bgemma-?3\b"
-_CUDA_LISTED = r"inference compute.*library=CUDA"
-_ROCM_LISTED = r"library=rocm"
-_ROCM_SERVES = r"amdgpu is supported"
-_LINUXBREW = r"\.linuxbrew/(?:Cellar|opt|bin)/o?llama"
-_GIVEN_GPU = r"--gpus[\x20=]\W?(?:all|device|\d)|--device[\x20=]\W?nvidia\.com/gpu"
-_GIVEN_KFD = r"(?:--device\W\W?|-\x20\W?)/dev/kfd"
-_CLUSTER = r"\bslurm|\b(?:srun|sbatch|salloc|qsub|bsub)\x20|\bPBS_JOBID|\b(?:cluster|login|HPC)\x20(?:node|cluster)"
-_JOB_HAS_A_GPU = (
-    r"--gres\W+gpu|--gpus-per-|(?:srun|sbatch|salloc).*(?:--gpus|\x20-G\x20?\d)|SLURM_\w*GPUS|\bngpus=[1-9]"
-)
-_VENUS = r"Virtio-GPU Venus"
-_LOCALAI = r"NGPULayers:|with internal loader|\bLocalAI(?:,|\x20v)|localai/localai"
-_IGNORED_BY_PODMAN = r"podman.*--gpus"  # before its version 5
-# Each pass of ollama's search names lib/ollama and one folder in it. It names the first alone if there is no other.
-_NO_GPU_FOLDER = r"discovery took.*(?:OLLAMA_LIBRARY_PATH|libDirs)=\[[^\x20\]]+\]"
-_DROPPED = r"filtering device which didn\W+t fully init|failure during GPU discovery.*runner crashed"
-_FLASHINFER_TARGET = r"TARGET_CUDA_ARCHS=\W\(\d"
-_REFRESH = r"unable to refresh free memory"
-_GPU_PACKAGE = r"\bollama-(?:cuda|rocm|vulkan)\b"
-_GPU_FOUND = r"ggml_cuda_init: found [1-9]|ggml_vulkan: Found [1-9]"
-_FAILED_SURVEY = r"survey\w* (?:\w+\x20){0,3}unsucces|(?:Failed to|Error) survey|Error trying to query"
-_CUDA_12_RUNTIME = r"CUDA\x2012\x20llama\.cpp|nvidia-cuda12-avx"
-_CONTEXT_BY_VRAM = r"vram-based default context.*default_num_ctx=\d{5}"
 
 _PATTERNS = (
     *(_CAPABILITY, _PRODUCT, _COUNT, _INDEX, DRIVER, _DRIVER_CUDA, _SMI, _TOOLKIT, _WSL, _CONTAINER, _VARIABLE),
-    *(_RADEON, _CLAIMED, _ARM, _NO_DRIVER, _KUBERNETES, _JETSON, _SUSPEND, _NIXOS, _NO_SLICE, _SLICE),
-    *(_VM, _OLD_BITSANDBYTES, _INTEL_MAC, _ROCM_LISTED, _ROCM_SERVES, _IN_USE, *speeds.PATTERNS),
-    *(_GIVEN_GPU, _NO_GPU_FOLDER, _DROPPED, _REFRESH, _FLASHINFER_TARGET, _LINUXBREW),
-    *(_GIVEN_KFD, _CLUSTER, _JOB_HAS_A_GPU, _VENUS, _LOCALAI, harmless.GPU_LISTED),
-    *(_PACKAGES_APART, _GPU_PACKAGE, _GPU_FOUND, _FAILED_SURVEY, _CUDA_12_RUNTIME, _CONTEXT_BY_VRAM, _CUDA_LISTED),
-    *(_VULKAN_OFF, _NO_LIBRARY_AT_ALL, _HOST_BUFFER, _GEMMA_3),
+    *(_RADEON, _CLAIMED, _ARM, _NO_DRIVER, _KUBERNETES, _JETSON, *speeds.PATTERNS, *marks.PATTERNS),
     *(*_MAKERS.values(), *_BACKENDS.values(), *_SYSTEMS.values()),
 )
 QUOTAS = dict.fromkeys(_PATTERNS, QUOTA) | {_LIBRARY: 500}
@@ -167,8 +122,8 @@ def machine_in(log: Log) -> Evidence:
         cuda = Fact(supported, driver.source)
     two_numbers = _two_numbers(smi, driver)
     wsl = next((hit for hit in prose.stated(log[_WSL]) if not says(_NOT_WSL, hit.text)), two_numbers)
-    pod, jetson = _stated(log, _KUBERNETES), _stated(log, _JETSON)
-    container, manager = pod or _stated(log, _CONTAINER), "kubernetes" if pod else "container"
+    pod, jetson = marks.stated(log, _KUBERNETES), marks.stated(log, _JETSON)
+    container, manager = pod or marks.stated(log, _CONTAINER), "kubernetes" if pod else "container"
     variables, libraries = _variables(prose.stated(log[_VARIABLE])), _libraries(log[_LIBRARY])
     system = "linux" if wsl or jetson else next((name for name, pattern in _SYSTEMS.items() if log[pattern]), "unknown")
     gpus = _gpus(log, [hit for hit in (driver, smi, jetson, *libraries.values()) if hit])
@@ -197,44 +152,13 @@ def machine_in(log: Log) -> Evidence:
         "smi": smi,
         "no-smi": None if driver or smi else log.first(_NO_DRIVER),
         "foreign-smi": two_numbers if two_numbers and driver and _branches_differ(two_numbers, driver) else None,
-        "in-use": log.first(_IN_USE),
         "wsl": wsl,
         "container": container,
         "jetson": jetson,
-        "rocm": _stated(log, _BACKENDS["amd"]),
-        "cuda-listed": log.first(_CUDA_LISTED),
-        "vulkan-off": log.first(_VULKAN_OFF),
-        "no-library-at-all": log.first(_NO_LIBRARY_AT_ALL),
-        "host-buffer": log.first(_HOST_BUFFER),
-        "gemma-3": log.first(_GEMMA_3),
-        "rocm-listed": log.first(_ROCM_LISTED),
-        "rocm-serves": log.first(_ROCM_SERVES),
-        "given-gpu": next((hit for hit in log[_GIVEN_GPU] if not says(_IGNORED_BY_PODMAN, hit.text)), None),
-        "given-kfd": log.first(_GIVEN_KFD),
-        "cluster": None if pod else _stated(log, _CLUSTER),
-        "job-has-a-gpu": log.first(_JOB_HAS_A_GPU),
-        "venus": log.first(_VENUS),
-        "localai": log.first(_LOCALAI),
-        "device-listed": log.first(harmless.GPU_LISTED),
-        "device-found": log.first(_GPU_FOUND),
-        "packages-apart": _stated(log, _PACKAGES_APART),
-        "gpu-package": _stated(log, _GPU_PACKAGE),
-        "failed-survey": log.first(_FAILED_SURVEY),
-        "cuda-12-runtime": log.first(_CUDA_12_RUNTIME),
-        "context-by-vram": log.last(_CONTEXT_BY_VRAM),
-        "linuxbrew": log.first(_LINUXBREW),
-        "no-gpu-folder": log.first(_NO_GPU_FOLDER),
-        "dropped": log.first(_DROPPED),
-        "flashinfer-target": log.first(_FLASHINFER_TARGET),
-        "refresh": log.first(_REFRESH),
-        "bitsandbytes": log.first(_OLD_BITSANDBYTES),
-        "vm": _stated(log, _VM),
-        "intel-mac": log.first(_INTEL_MAC),
-        "sycl": _stated(log, _BACKENDS["intel"]),
-        "suspend": _stated(log, _SUSPEND),
-        "nixos": _stated(log, _NIXOS),
-        "no-slice": _stated(log, _NO_SLICE),
-        "slice": _stated(log, _SLICE),
+        "rocm": marks.stated(log, _BACKENDS["amd"]),
+        "sycl": marks.stated(log, _BACKENDS["intel"]),
+        "cluster": None if pod else marks.stated(log, marks.CLUSTER),
+        **marks.marks_in(log),
         **variables,
         **{library.path: hit for library, hit in libraries.items()},
     }
@@ -256,10 +180,6 @@ def as_started(machine: Evidence, run: Log) -> Evidence:
     own = machine_in(run)
     sources = {name: each for name, each in machine.sources.items() if name not in machine.machine.env} | own.sources
     return replace(machine, machine=replace(machine.machine, env=own.machine.env), sources=sources)
-
-
-def _stated(log: Log, pattern: str) -> Hit | None:
-    return next(iter(prose.stated(log[pattern])), None)
 
 
 def version_in(hits: list[Hit]) -> Fact[Version] | None:

@@ -1,0 +1,77 @@
+"""Lines that rules ask for by name, through `Evidence.shown`. None of them is a fault by itself."""
+
+from doctor.evidence.log import harmless, prose
+from doctor.evidence.log.patterns import says
+from doctor.evidence.log.scan import Hit, Log
+
+# Their plain package of ollama has no GPU libraries.
+PACKAGES_APART = r"\b(?:Arch\x20?Linux|Manjaro|CachyOS|EndeavourOS|NixOS|openSUSE)\b|/nix/store/\w+-ollama"
+CLUSTER = r"\bslurm|\b(?:srun|sbatch|salloc|qsub|bsub)\x20|\bPBS_JOBID|\b(?:cluster|login|HPC)\x20(?:node|cluster)"
+
+_PRINTED = {
+    # PyTorch's own answer, or a gigabyte in use in nvidia-smi's table.
+    "in-use": r"(?:CUDA available|is_available\(\))\W+True|\b\d\d\d\d\d?\d?MiB / \d+MiB",
+    "given-kfd": r"(?:--device\W\W?|-\x20\W?)/dev/kfd",
+    "job-has-a-gpu": (
+        r"--gres\W+gpu|--gpus-per-|(?:srun|sbatch|salloc).*(?:--gpus|\x20-G\x20?\d)|SLURM_\w*GPUS|\bngpus=[1-9]"
+    ),
+    "intel-mac": (
+        r"x86_64-apple-darwin|macosx_\w+_x86_64|Darwin x86_64|Metal : .*\bAVX = 1|GPU name:\x20+(?:AMD|Intel)"
+    ),
+    "venus": r"Virtio-GPU Venus",
+    "linuxbrew": r"\.linuxbrew/(?:Cellar|opt|bin)/o?llama",
+    "gemma-3": r"\bgemma-?3\b",
+    # ollama
+    "cuda-listed": r"inference compute.*library=CUDA",
+    "rocm-listed": r"library=rocm",
+    "rocm-serves": r"amdgpu is supported",
+    "vulkan-off": r"experimental Vulkan support disabled",
+    "no-library-at-all": r"msg=system CPU\.0\.LLAMAFILE=1 compiler",
+    # Each pass of its search names lib/ollama and one folder in it. It names the first alone if there is no other.
+    "no-gpu-folder": r"discovery took.*(?:OLLAMA_LIBRARY_PATH|libDirs)=\[[^\x20\]]+\]",
+    "dropped": r"filtering device which didn\W+t fully init|failure during GPU discovery.*runner crashed",
+    "refresh": r"unable to refresh free memory",
+    # llama.cpp
+    "device-listed": harmless.GPU_LISTED,
+    "device-found": r"ggml_cuda_init: found [1-9]|ggml_vulkan: Found [1-9]",
+    "host-buffer": r"(?:CUDA|ROCm|Vulkan)_Host \w+ buffer size",
+    # LM Studio
+    "failed-survey": r"survey\w* (?:\w+\x20){0,3}unsucces|(?:Failed to|Error) survey|Error trying to query",
+    "cuda-12-runtime": r"CUDA\x2012\x20llama\.cpp|nvidia-cuda12-avx",
+    # Other programs
+    "localai": r"NGPULayers:|with internal loader|\bLocalAI(?:,|\x20v)|localai/localai",
+    "flashinfer-target": r"TARGET_CUDA_ARCHS=\W\(\d",
+    "bitsandbytes": r"CUDA SETUP: WARNING! libcuda\.so not found",
+}
+_STATED = {
+    "packages-apart": PACKAGES_APART,
+    "gpu-package": r"\bollama-(?:cuda|rocm|vulkan)\b",
+    # Hypervisors that give their guests no card unless one is passed through.
+    "vm": r"\bVirtualBox\b|\bVMware (?:SVGA|Fusion|Virtual Platform)|\bQXL\b|\bParallels Desktop",
+    "suspend": r"\bsuspend|hibernat|(?:from|after) sleep|(?:rmmod|modprobe).*nvidia.uvm",
+    "nixos": r"\bNixOS\b|/run/opengl-driver",
+    # From nvidia-smi: its table of slices with none in it, and a slice in its list.
+    "no-slice": r"\| No MIG devices found",
+    "slice": r"\bMIG \dg\.\d+gb",
+}
+"""People write these too, so a denial or a question does not count."""
+_GIVEN_GPU = r"--gpus[\x20=]\W?(?:all|device|\d)|--device[\x20=]\W?nvidia\.com/gpu"
+_IGNORED_BY_PODMAN = r"podman.*--gpus"  # before its version 5
+_CONTEXT_BY_VRAM = r"vram-based default context.*default_num_ctx=\d{5}"
+
+PATTERNS = (*_PRINTED.values(), *_STATED.values(), CLUSTER, _GIVEN_GPU, _CONTEXT_BY_VRAM)
+
+
+def marks_in(log: Log) -> dict[str, Hit | None]:
+    """Each mark's line, by its name."""
+    return {
+        **{name: log.first(pattern) for name, pattern in _PRINTED.items()},
+        **{name: stated(log, pattern) for name, pattern in _STATED.items()},
+        "given-gpu": next((hit for hit in log[_GIVEN_GPU] if not says(_IGNORED_BY_PODMAN, hit.text)), None),
+        "context-by-vram": log.last(_CONTEXT_BY_VRAM),
+    }
+
+
+def stated(log: Log, pattern: str) -> Hit | None:
+    """The first line that says so, and does not deny it or ask."""
+    return next(iter(prose.stated(log[pattern])), None)
