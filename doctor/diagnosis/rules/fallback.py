@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.rules import likeliest, ollama, unseen, visibility
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.diagnosis.rules.oversize import too_large
+from doctor.diagnosis.rules.oversize import too_large, vision_on_a_small_card, with_projector
 from doctor.diagnosis.rules.placement import HUGE_CONTEXT, cite_placement, cpu_share, fits_now, why_it_does_not_fit
 from doctor.evidence.known import Evidence, Run
 from doctor.evidence.signs import Depth
@@ -115,6 +115,9 @@ def _no_gpu_or_no_room(lead: Lead, evidence: Evidence) -> Lead:
         return either
     if oversized := too_large(either, evidence):
         return replace(oversized, advice="slow.too-large")
+    if evidence.run.app == "ollama" and not evidence.run.sees_no_gpu and (both := vision_on_a_small_card(evidence)):
+        why = "this vision model's projector leaves so small a card no room for a layer"
+        return likeliest.added(either, likeliest.Reason(why, both, "placed.projector-or-unseen"))
     if evidence.run.gpu_listed:
         full = likeliest.Reason("the GPU that it found has no room for this model's context", advice="placed.no-room")
         return likeliest.added(replace(lead, summary=f"{lead.summary}."), full)
@@ -151,7 +154,7 @@ def _why_on_cpu(evidence: Evidence) -> Lead:
             summary = f"{judge} judged that not one layer fits in the GPU's free memory, so the model runs on the CPU."
             lead = why_it_does_not_fit(run, replace(lead, confidence="likely", summary=summary))
             if run.backends_loaded or run.vram or run.vram_free or evidence.probed:
-                return lead
+                return with_projector(lead, evidence)
             # It says the same where it has no GPU to judge.
             summary = "ollama put no layer on the GPU, so the model runs on the CPU"
             return _no_gpu_or_no_room(replace(lead, summary=summary), evidence)

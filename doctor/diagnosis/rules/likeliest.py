@@ -46,6 +46,8 @@ def added(lead: Lead, reason: Reason | None) -> Lead:
 def no_gpu(evidence: Evidence) -> Reason | None:
     """Why the engine finds no GPU."""
     run = evidence.run
+    if found := integrated_left_out(evidence):
+        return found
     if evidence.machine.host.container:
         if run.app == "ollama" and evidence.vendor == "amd":
             return Reason("the container is not of the image for ROCm, or was not given /dev/kfd and /dev/dri")
@@ -101,6 +103,16 @@ def no_backend(evidence: Evidence) -> Reason | None:
     return _packaged(evidence) or unserved(evidence) or Reason(missing)
 
 
+def integrated_left_out(evidence: Evidence) -> Reason | None:
+    """The only GPU is the processor's own, which a recent ollama uses only if it is told to."""
+    run, own = evidence.run, evidence.shown("own-graphics")
+    if run.app != "ollama" or not own or evidence.shown("card", "igpu-on") or evidence.vendor == "nvidia":
+        return None
+    if run.gpu_listed or not (evidence.shown("igpu-off") or ollama.is_strict(run)):
+        return None
+    return Reason("that is because this version leaves integrated graphics unused", own, "cpu.integrated-unseen")
+
+
 def _packaged(evidence: Evidence) -> Reason | None:
     if not (system := evidence.shown("packages-apart")) or evidence.machine.host.container or unserved(evidence):
         return None
@@ -131,7 +143,7 @@ def _of_ollamas_cuda(evidence: Evidence) -> Reason:
     driver = evidence.shown("smi", "driver")[:1]
     if evidence.machine.host.wsl:
         return Reason("the server does not reach the Windows driver's libraries in /usr/lib/wsl/lib, or lacks its own")
-    if not driver and ollama.needs_a_recent_driver(evidence.run) and _has_an_old_card(evidence):
+    if not driver and ollama.is_strict(evidence.run) and _has_an_old_card(evidence):
         return Reason("the driver is older than the 570 that this version needs for so old a card")
     if evidence.system == "windows":
         old = "" if driver else ", or the driver is too old for them"

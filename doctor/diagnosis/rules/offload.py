@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.diagnosis.rules.oversize import too_large
+from doctor.diagnosis.rules.oversize import too_large, with_projector
 from doctor.diagnosis.rules.placement import (
     HUGE_CONTEXT,
     LEAST_EXPERTS,
@@ -71,6 +71,8 @@ def _with_the_usual_reason(lead: Lead, evidence: Evidence) -> Lead:
         return lead
     if oversized := too_large(lead, evidence):
         return replace(oversized, advice="partial.weights")
+    if evidence.shown("projector"):
+        return with_projector(lead, evidence)
     why = "the model and its context need more than the GPU has free"
     if run.app != "ollama":
         why += ", or no more layers were asked for"

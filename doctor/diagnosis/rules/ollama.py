@@ -37,15 +37,15 @@ def passed_over(lead: Lead, evidence: Evidence) -> Lead | None:
     return replace(lead, advice="cpu.amds-variable", values={"name": name})
 
 
-def needs_a_recent_driver(run: Run) -> bool:
-    """Whether this version is known to drop a card whose driver is old."""
+def is_strict(run: Run) -> bool:
+    """Whether this version is known to drop integrated graphics, and a card whose driver is old."""
     minor = re.match(r"0\.(\d{1,4})\.", run.version.value) if run.version else None
     return bool(minor and int(minor[1]) >= _STRICT_SINCE)
 
 
 def _driver_too_old(evidence: Evidence) -> bool:
     have = facts.cuda_version(evidence.machine)
-    if not (have and needs_a_recent_driver(evidence.run)) or evidence.machine.host.jetson:
+    if not (have and is_strict(evidence.run)) or evidence.machine.host.jetson:
         return False
     before_volta = any(re.fullmatch(r"sm_[56]\d", gpu.value.arch) for gpu in evidence.gpus)
     return have < (_LEAST_CUDA_BEFORE_VOLTA if before_volta else _LEAST_CUDA)

@@ -1,13 +1,19 @@
 """A model that the card cannot hold, so that asking for all of its layers would fail."""
 
+import re
+
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.evidence.known import Evidence, Fact, Run
+from doctor.evidence.source import Source
 from feed.base.text import size
 
 BYTES_AT_4_BITS = 0.6  # for each parameter, as in Q4_K_M
+_BYTES_AT = {4: BYTES_AT_4_BITS, 8: 1.06, 16: 2.0}
+_WIDE = re.compile(r"\db\b[\w.-]*?[-_.](?:q(8)_[0k]|b?fp?(16))(?![a-z\d])", re.I)
 _MOST_OF_A_CARD = 0.5
+_SMALL_CARD = 9_000_000_000  # bytes
 _ASKS_FOR_ALL = {
     "cpu.not-asked": "cpu.too-large",
     "cpu.not-asked-or-unable": "cpu.too-large-or-unable",
@@ -30,7 +36,7 @@ def too_large(lead: Lead, evidence: Evidence) -> Lead | None:
     weights, room = measured or _weights_by_name(run), _room(evidence)
     if not (weights and room) or weights.value <= room.value or run.option("several-gpus"):
         return None
-    model = "The model" if measured else "At 4 bits the model"
+    model = "The model" if measured else f"At {_bits(run)} bits the model"
     why = f"{model} takes about {size(weights.value)}, more than the GPU has (at most {size(room.value)})."
     return replace(lead, summary=f"{lead.summary} {why}", sources=(*lead.sources, *cite(weights, room)))
 
@@ -40,12 +46,34 @@ def nearly_fills(lead: Lead, evidence: Evidence) -> Lead | None:
     weights, room = _weights_by_name(evidence.run), _room(evidence)
     if not (weights and room) or weights.value < _MOST_OF_A_CARD * room.value or evidence.run.option("several-gpus"):
         return None
-    why = f"At 4 bits the model takes about {size(weights.value)}: as a rule it does not fit together with its context."
+    takes = f"At {_bits(evidence.run)} bits the model takes about {size(weights.value)}"
+    why = f"{takes}: as a rule it does not fit together with its context."
     return replace(lead, summary=f"{lead.summary} {why}", sources=(*lead.sources, *cite(weights, room)))
 
 
+def with_projector(lead: Lead, evidence: Evidence) -> Lead:
+    """`lead` with its reason, if it gives none and ollama has set memory aside for images."""
+    projector = evidence.shown("projector")
+    if not projector or lead.advice != "engine.partial-offload":
+        return lead
+    summary = f"{lead.summary} This is a vision model, and ollama sets a gigabyte or more aside for its projector."
+    return replace(lead.citing(*projector), summary=summary, advice="placed.projector")
+
+
+def vision_on_a_small_card(evidence: Evidence) -> tuple[Source, ...]:
+    """The lines that show both. ollama puts no layer on a GPU that cannot hold the projector as well."""
+    model, room = evidence.shown("vision-model"), _room(evidence)
+    return (*model, room.source) if model and room and room.value < _SMALL_CARD else ()
+
+
+def _bits(run: Run) -> int:
+    """As the model's name gives them. Most models are run at 4."""
+    wide = _WIDE.search(run.parameters.source.text) if run.parameters else None
+    return int(wide[1] or wide[2]) if wide else 4
+
+
 def _weights_by_name(run: Run) -> Fact[int] | None:
-    return Fact(int(run.parameters.value * BYTES_AT_4_BITS), run.parameters.source) if run.parameters else None
+    return Fact(int(run.parameters.value * _BYTES_AT[_bits(run)]), run.parameters.source) if run.parameters else None
 
 
 def _room(evidence: Evidence) -> Fact[int] | None:

@@ -9,6 +9,7 @@ from feed.base.text import size
 
 _HELD = 0.25  # of the GPU's memory; a desktop takes less
 _LEAST_HELD = 2_000_000_000  # bytes
+_NEXT_TO_NOTHING = 1_000_000_000  # bytes; any card has more
 _LONG_CONTEXT = 8192  # tokens
 HUGE_CONTEXT = 32768  # tokens
 LEAST_EXPERTS = 3_000_000_000  # bytes; the embeddings, which always stay on the CPU, weigh less
@@ -82,6 +83,11 @@ def why_it_does_not_fit(run: Run, lead: Lead) -> Lead:
         return because("partial.room", "All of it would fit now.", *cite(run.vram_free))
     if held(run) and _would_fit_if_freed(run):
         return because("partial.held", held_words(run), *cite(run.vram_free, *run.holders))
+    if run.vram_free and not run.vram and run.vram_free.value < _NEXT_TO_NOTHING:
+        why = (
+            f"Only {size(run.vram_free.value)} of the GPU's memory was free: most often something else holds the rest."
+        )
+        return because("partial.held", why, run.vram_free.source)
     cache = f", whose cache takes {size(run.kv_bytes.value)}" if run.kv_bytes else ""
     context = f"a context of {run.context.value} tokens{cache}" if run.context else f"a long context{cache}"
     long = bool(run.context and run.context.value > _LONG_CONTEXT)

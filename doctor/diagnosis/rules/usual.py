@@ -4,6 +4,7 @@ from itertools import pairwise
 
 from msgspec.structs import replace
 
+from doctor.diagnosis.rules import likeliest
 from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.diagnosis.rules.likeliest import PLAIN_INSTALL
 from doctor.diagnosis.rules.oversize import nearly_fills, too_large
@@ -33,6 +34,11 @@ def on_cpu(lead: Lead, evidence: Evidence) -> Lead:
     run = evidence.run
     if part := unfitted(lead, evidence):
         return part
+    if left_out := likeliest.integrated_left_out(evidence):
+        return likeliest.added(lead, left_out)
+    if (full := evidence.shown("gpu-full")) and run.app not in ("pytorch", "vllm", None):
+        lead = replace(lead.citing(*full), id="engine.partial-offload", advice="slow.overfull")
+        return _adding(lead, "the model and its context do not fit: the GPU's memory is full")
     name, shown = backend(evidence)
     if name == "Vulkan" and evidence.vendor == "nvidia":
         lead = replace(lead.citing(*shown), id="engine.slow-build", advice="slow.backend")
@@ -60,8 +66,10 @@ def _lists_a_gpu(evidence: Evidence) -> bool:
 
 
 def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:
-    """The model's name or the settings show that the GPU cannot have all of it."""
+    """The model's name or the settings show that the GPU cannot have all of it, or the GPU is a phone's."""
     run, part = evidence.run, replace(lead, id="engine.partial-offload")
+    if phone := _on_a_phone(lead, evidence):
+        return phone
     if run.experts_on_cpu:
         summary = f"{lead.summary} Its settings keep some weights, such as a model's experts, on the CPU."
         return replace(part, summary=summary, sources=(*lead.sources, run.experts_on_cpu.source))
@@ -71,9 +79,9 @@ def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:
         part = replace(part.citing(mixed), advice="slow.attention")
         why = "With one type for the cache's K and another for its V, many builds compute attention on the CPU."
         return replace(part, summary=f"{part.summary} {why}")
-    if (cache := run.option("quantised-cache")) and (gemma := evidence.shown("gemma-3")):
-        part = replace(part.citing(cache.source, *gemma), advice="slow.attention")
-        why = "With a quantised cache, many builds compute Gemma 3's attention on the CPU."
+    if (cache := run.option("quantised-cache")) and (model := evidence.shown("odd-attention")):
+        part = replace(part.citing(cache.source, *model), advice="slow.attention")
+        why = "With a quantised cache, many builds compute the attention of Gemma 3 and gpt-oss on the CPU."
         return replace(part, summary=f"{part.summary} {why}")
     if run.app in _PLACE_BY_THEMSELVES and (tight := nearly_fills(part, evidence)):
         return tight
@@ -82,6 +90,13 @@ def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:
         part = replace(part, sources=(*lead.sources, asked.source))
         return _adding(part, f"the model has more layers than the {asked.value} asked for, or these overfill the GPU")
     return None
+
+
+def _on_a_phone(lead: Lead, evidence: Evidence) -> Lead | None:
+    if not (gpu := evidence.shown("phone-gpu")) or not evidence.run.has_backend:
+        return None
+    summary = "The model is meant for a phone's GPU. If it runs slowly, most often that GPU is slower than the CPU."
+    return replace(lead.citing(*gpu), id="engine.slow-build", summary=summary, advice="slow.phone")
 
 
 def _mixed_cache(evidence: Evidence) -> Source | None:

@@ -13,9 +13,11 @@ from doctor.evidence.log.tables import cues
 _REPLY, _LONG_REPLY = 12, 40  # lines
 _LEAST_TOKENS, _TOKENS = 8, 32
 _CLOSE = re.compile(r"""(?<!\\)["'](?:, ?["']|, \w+=|,?$| ?[})]|:\d+ \])| [\d.]+%\)""")
-_ENDS_A_REPLY = r"^\W*>{1,3}\x20|level=|Error|\w_\w+:\x20|\x20t/s|duration:|\$\x20|\d%"
+_NO_REPLY = r"^\W*>>>|level=|Error|\w_\w+:\x20|\x20t/s|duration:|\$\x20|\d%"
+# llama.cpp's prompt looks like Markdown's quote.
+_ENDS_A_REPLY = rf"^\W*>\x20|{_NO_REPLY}"
 # Python's prompt looks like ollama's, and so do the steps of ollama's installer.
-_NO_QUESTION = r"[(=]|\bimport\b|\w\.\w|>\x20\w+ing\b"
+_NO_QUESTION = r"[(=]|\bimport\b|\w\.\w|>\x20\w+ing\b|>\x20(?:/|Send a message|Install|\w+ GPU (?:ready|installed))"
 _OF_A_STREAM = r"eval: \[|tokens\) \[|\Wdelta\W|\Wdone\W+false|finish_reason\W+null"
 _QUOTED = re.compile(r"""(?:^|[>:] )(["'])(.*)\1\s*$""")
 _ATTRIBUTE = re.compile(r"(?:=|\b(?:import|return|in))\s+[\w.]+\.assistant|^\s*[\w.]+\.assistant")
@@ -30,7 +32,7 @@ _OF_A_CHAT = r"role\W+assistant\W+content"
 
 def flaw_in(log: Log) -> Fact[Flaw] | None:
     labelled = _labelled(log)
-    for hit, answer in (*labelled, *_replies(log), *_printed(log), *_streamed(labelled)):
+    for hit, answer in (*labelled, *_replies(log), *_endings(log), *_printed(log), *_streamed(labelled)):
         if noise.is_broken_answer(answer) or _NEVER_WRITTEN.search(answer):
             return Fact("garbage", hit.source)
         if _CHANNEL.search(answer):
@@ -53,7 +55,16 @@ def is_in_a_reply(hit: Hit, log: Log) -> bool:
     """Words between a question to ollama and its next prompt are the model's, whatever they speak of."""
     before = log.between(cues()["question"], hit.line - _LONG_REPLY, hit.line - 1)
     after = log.between(cues()["question"], hit.line + 1, hit.line + _LONG_REPLY)
-    return bool(before and after) and not says(_NO_QUESTION, before[-1].text) and not says(_ENDS_A_REPLY, hit.context)
+    return bool(before and after) and not says(_NO_QUESTION, before[-1].text) and not says(_NO_REPLY, hit.context)
+
+
+def first_reply(log: Log) -> Hit | None:
+    """The start of an answer in a chat on a terminal, whatever it says."""
+    for turn in (*log[cues()["question"]], *log[cues()["models-turn"]]):
+        after = [hit for hit in log.between(cues()["line"], turn.line + 1, turn.line + 2) if hit.text.strip("> ")]
+        if after and not says(_NO_QUESTION, turn.text) and not says(_NO_REPLY, after[0].context):
+            return after[0]
+    return None
 
 
 def _labelled(log: Log) -> list[tuple[Hit, str]]:
@@ -71,6 +82,15 @@ def _replies(log: Log) -> Iterator[tuple[Hit, str]]:
         after = log.between(cues()["line"], question.line + 1, question.line + _REPLY)
         reply = list(takewhile(lambda hit: not says(_ENDS_A_REPLY, hit.text), after))
         if reply and not says(_NO_QUESTION, question.text):
+            yield reply[0], " ".join(hit.text for hit in reply)
+
+
+def _endings(log: Log) -> Iterator[tuple[Hit, str]]:
+    """The last lines of an answer, before its speed."""
+    for speed in log[cues()["after-a-reply"]]:
+        before = log.between(cues()["line"], speed.line - _REPLY, speed.line - 1)
+        reply = list(takewhile(lambda hit: not says(_ENDS_A_REPLY, hit.text), reversed(before)))[::-1]
+        if reply:
             yield reply[0], " ".join(hit.text for hit in reply)
 
 

@@ -65,7 +65,7 @@ SERVING = rf"{_LISTENING}|eval time =|(?:runner|llama-server) started in"
 ANSWERED = rf"{_REPLIED}|eval time ="
 # Only a program that still runs prints these. A timing may be pasted from another run.
 ALIVE = rf"{_LISTENING}|{_REPLIED}|{_SLOT_ANSWERED}|Listening on \S+ \(version|for open-end generation"
-TIMED = r"eval time =|tokens per second|\dT/s|\bt/s\b|eval rate:|prompt throughput: \d{1,3}\.\d tokens"
+TIMED = r"eval time =|tokens per second|\dT/s|\bt/s\b|\d\x20tok/sec\b|eval rate:|prompt throughput: \d{1,3}\.\d tokens"
 FINISHED = rf"{SERVING}|Final estimate|Processed prompts: 100%|Model successfully exported|quantize time ="
 _PROGRESS = (SERVING, ANSWERED, ALIVE, TIMED, FINISHED)
 _NOT_FOR_LACK = r"of pinned memory:\x20(?:[^o]|o[^u])"

@@ -39,7 +39,8 @@ _GPU_FIELD = r"\bGPU(?:\x20vendor)?(?:\**:\**|<EOL>) "
 _OS_FIELD = r"\b(?:OS|Operating\x20systems?)(?:\**[:?]\**|<EOL>) "
 _MAKERS: dict[Vendor, str] = {
     "nvidia": rf"GeForce|Quadro|\bNVIDIA\x20(?:[A-Z]+\d|RTX|CUDA\x20toolkit|GPU\x20detected)|{_GPU_FIELD}NVIDIA",
-    "amd": rf"{_GPU_FIELD}AMD\b|\bgfx\d[0-9a-f][0-9a-f]+\b|Radeon|AMD Instinct|\bradv\b|\bRX\x20?\d\d\d\d?\b",
+    "amd": rf"{_GPU_FIELD}AMD\b|\bgfx\d[0-9a-f][0-9a-f]+\b|Radeon|AMD Instinct|\bradv\b|\bRX\x20?\d\d\d\d?\b"
+    r"|\bAMD\x20\d\d0M\b|Ryzen\x20AI\x20Max|Strix\x20Halo",
     "intel": rf"{_GPU_FIELD}Intel|Intel(?:\(R\))? (?:Arc\b|Iris|UHD)|\bArc(?:\(TM\))?\x20[AB]\d\d\d",
     "apple": rf"{_GPU_FIELD}Apple|Apple\x20M\d|ggml_metal|library=metal|offload to metal"
     r"|\bMac(?:Book(?:\x20(?:Pro|Air))?|\x20mini|\x20Studio)?\x20\(?M[1-9]\b|\bM[1-9]\x20(?:Pro|Max|Ultra|Mac)\b",
@@ -68,7 +69,7 @@ _DRIVER_CUDA = (
 _SMI = r"NVIDIA-SMI (\d+\.[\d.]+)"
 _TOOLKIT = (
     r"compilation tools, release (\d\d?\.\d)|compiler identification is NVIDIA (\d\d?\.\d)|cuda[-/\\]v?(\d\d\.\d)"
-    r"|(?:cuda-?toolkit|pytorch-cuda)==?(\d\d?\.\d)"
+    r"|(?:cuda-?toolkit|pytorch-cuda)==?(\d\d?\.\d)|\bnvcc\W+V?(\d\d\.\d)\b"
 )
 _LIBRARY = r"((?:/[\w./+-]*)?\blib(?:cuda|nvidia-ml|nvidia-ptxjitcompiler|nvidia-nvvm)\.so(?:\.\d+)*)(\*?)"
 _WSL = (
@@ -79,7 +80,7 @@ _NOT_WSL = r"/wsl/\S*\*|wsl\W+(?:false|no\b)|(?:not|no|without) (?:using |in |on
 _SYSTEMS = {
     "windows": (
         r"\b[A-Z]:(?:\\\\?|/)\w\w|\.dll\b|\.exe\b|WinError|\bon Windows|Windows\x201[01]|_windows\.go|MSVC"
-        rf"|DLL load failed|0xc0000|{_OS_FIELD}Windows"
+        rf"|DLL load failed|0xc0000|{_OS_FIELD}Windows|(?:<BOL>|,\x20)Windows,\x20"
     ),
     "macos": r"(?:^|[\s'\x22=(])/(?:Users|Applications)/|\.dylib|darwin|macOS|/opt/homebrew|MPS backend|"
     + r"MacBook|\bMac\x20(?:mini|Studio|M\d)|"

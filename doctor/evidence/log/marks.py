@@ -1,12 +1,17 @@
 """Lines that rules ask for by name, through `Evidence.shown`. None of them is a fault by itself."""
 
-from doctor.evidence.log import harmless, prose
+from doctor.evidence.log import answers, harmless, prose
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.scan import Hit, Log
 
 # Their plain package of ollama has no GPU libraries.
 PACKAGES_APART = r"\b(?:Arch\x20?Linux|Manjaro|CachyOS|EndeavourOS|NixOS|openSUSE)\b|/nix/store/\w+-ollama"
 CLUSTER = r"\bslurm|\b(?:srun|sbatch|salloc|qsub|bsub)\x20|\bPBS_JOBID|\b(?:cluster|login|HPC)\x20(?:node|cluster)"
+OWN_GRAPHICS = (
+    r"AMD Radeon(?:\(TM\))? (?:\d\d\dM(?: Graphics)?|(?:Vega \d+ )?Graphics)"
+    r"|Intel(?:\(R\))? (?:U?HD |Iris(?:\(R\))? Xe |Arc\(TM\) )?Graphics"
+)
+CARD = r"GeForce|\b[RG]TX\x20?A?\d\d\d|\bRX\x20?\d\d\d\d?\b|Radeon (?:AI )?PRO|\bArc(?:\(TM\))?\x20[AB]\d\d\d"
 
 _PRINTED = {
     # PyTorch's own answer, or a gigabyte in use in nvidia-smi's table.
@@ -20,7 +25,11 @@ _PRINTED = {
     ),
     "venus": r"Virtio-GPU Venus",
     "linuxbrew": r"\.linuxbrew/(?:Cellar|opt|bin)/o?llama",
-    "gemma-3": r"\bgemma-?3\b",
+    "phone-gpu": r"\bAdreno\b|\bMali-G\d",
+    # Models
+    # With a quantised cache, many builds leave their attention to the CPU.
+    "odd-attention": r"\b(?:gemma-?3|gpt-oss)\b",
+    "vision-model": r"(?:-vision|\d-?vl|\bllava|\bminicpm-v)(?::|-\w)",
     # ollama
     "cuda-listed": r"inference compute.*library=CUDA",
     "rocm-listed": r"library=rocm",
@@ -31,6 +40,10 @@ _PRINTED = {
     "no-gpu-folder": r"discovery took.*(?:OLLAMA_LIBRARY_PATH|libDirs)=\[[^\x20\]]+\]",
     "dropped": r"filtering device which didn\W+t fully init|failure during GPU discovery.*runner crashed",
     "refresh": r"unable to refresh free memory",
+    "igpu-off": r"OLLAMA_IGPU_ENABLE:(?:\x20|false|0)",
+    "igpu-on": r"OLLAMA_IGPU_ENABLE[=:]\x22?[1t]",
+    "projector": r"projector\.graph=\W[\d.]+ GiB",
+    "imported": r"\bollama create\x20",
     # llama.cpp
     "device-listed": harmless.GPU_LISTED,
     "device-found": r"ggml_cuda_init: found [1-9]|ggml_vulkan: Found [1-9]",
@@ -44,11 +57,14 @@ _PRINTED = {
     "bitsandbytes": r"CUDA SETUP: WARNING! libcuda\.so not found",
 }
 _STATED = {
-    "packages-apart": PACKAGES_APART,
+    # ollama's own installer keeps the models elsewhere.
+    "packages-apart": rf"{PACKAGES_APART}|OLLAMA_MODELS:/var/lib/ollama",
     "gpu-package": r"\bollama-(?:cuda|rocm|vulkan)\b",
     # Hypervisors that give their guests no card unless one is passed through.
     "vm": r"\bVirtualBox\b|\bVMware (?:SVGA|Fusion|Virtual Platform)|\bQXL\b|\bParallels Desktop",
     "suspend": r"\bsuspend|hibernat|(?:from|after) sleep|(?:rmmod|modprobe).*nvidia.uvm",
+    "own-graphics": OWN_GRAPHICS,
+    "card": CARD,
     "nixos": r"\bNixOS\b|/run/opengl-driver",
     # From nvidia-smi: its table of slices with none in it, and a slice in its list.
     "no-slice": r"\| No MIG devices found",
@@ -58,8 +74,10 @@ _STATED = {
 _GIVEN_GPU = r"--gpus[\x20=]\W?(?:all|device|\d)|--device[\x20=]\W?nvidia\.com/gpu"
 _IGNORED_BY_PODMAN = r"podman.*--gpus"  # before its version 5
 _CONTEXT_BY_VRAM = r"vram-based default context.*default_num_ctx=\d{5}"
+_SMI_MEMORY = r"\b(\d{4,6})MiB / (\d{4,6})MiB"
+_FULL = 0.92  # of a GPU's memory
 
-PATTERNS = (*_PRINTED.values(), *_STATED.values(), CLUSTER, _GIVEN_GPU, _CONTEXT_BY_VRAM)
+PATTERNS = (*_PRINTED.values(), *_STATED.values(), CLUSTER, _GIVEN_GPU, _CONTEXT_BY_VRAM, _SMI_MEMORY)
 
 
 def marks_in(log: Log) -> dict[str, Hit | None]:
@@ -69,6 +87,8 @@ def marks_in(log: Log) -> dict[str, Hit | None]:
         **{name: stated(log, pattern) for name, pattern in _STATED.items()},
         "given-gpu": next((hit for hit in log[_GIVEN_GPU] if not says(_IGNORED_BY_PODMAN, hit.text)), None),
         "context-by-vram": log.last(_CONTEXT_BY_VRAM),
+        "gpu-full": next((hit for hit in log[_SMI_MEMORY] if int(hit.groups[0]) > _FULL * int(hit.groups[1])), None),
+        "reply": answers.first_reply(log),
     }
 
 

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from itertools import groupby
 
 _UNIT_AGAIN = re.compile(r"(\S.{0,11}?)\1{11,}")
+_SPECIAL_AGAIN = re.compile(r"((?:<|\\u003c)[^\s/<>]{6,30}?(?:>|\\u003e))\1{5}")
+_PHRASE_AGAIN = re.compile(r"\b((?:[^\W\d_]+,? ){5,30}?)\1\1")
 _WORD_AGAIN = re.compile(r"\b([a-z]{2,12})(?: \1\b){3}")
 _LONG_WORD_AGAIN = re.compile(r"\b(?!False\b)([A-Za-z][a-z]\w{3,24})(?: \1\b){4}")
 _STUTTER = re.compile(r"\b([^\W\d_A-Z]{7,20})(?: \1\b){2}")
@@ -19,7 +21,7 @@ _RULE = "-=_*~+|. ─━═"
 _LEAST_WORDS = 12
 # Rules, progress bars, hex dumps and masked secrets repeat too.
 _OF_A_WORD = re.compile(r"[^\W\d_a-fxA-FX]|[?▅⁇]")
-_DIGIT_AGAIN = re.compile(r"(?<![\d.=-])([1-9])\1{39}")
+_DIGIT_AGAIN = re.compile(r"(?<![\d.=-])([1-9])\1{39}|(?<![\w.])[1-9]{1,3}0{56}")
 _MARK = re.compile(r"<[|｜][^|｜<>\s]{1,30}[|｜]>")  # noqa: RUF001
 # Most vocabularies start with ASCII from `!` on, and a model that computes nothing picks among its first tokens.
 _FIRST_TOKENS = re.compile(r"[!-O]{20,}")
@@ -90,8 +92,9 @@ def is_broken_answer(answer: str) -> bool:
     stuck = any(len(run[0]) > 0.7 * len(answer) and run[1].strip(_RULE) for run in _UNIT_AGAIN.finditer(answer))
     undecoded = answer.count("\ufffd") >= _LEAST_SYMBOLS
     zeros = bool(_NO_NUMBER.search(answer)) and sum(map(str.isalpha, answer)) < _STEM and len(answer.split()) > _STEM
-    stuck = stuck or bool(_MARK_AGAIN.search(answer) or _OPENS_STUCK.match(answer))
-    return stuck or undecoded or zeros or is_noise(answer) or is_jumble(answer) or _has_no_grammar(answer)
+    stuck = stuck or bool(_MARK_AGAIN.search(answer) or _SPECIAL_AGAIN.search(answer) or _OPENS_STUCK.match(answer))
+    wordless = _has_no_grammar(answer) or _is_scraps(answer)
+    return stuck or undecoded or zeros or wordless or is_noise(answer) or is_jumble(answer)
 
 
 def is_jumble(answer: str) -> bool:
@@ -112,6 +115,9 @@ def is_loop(answer: str) -> bool:
 
 
 def repeats_a_sentence(answer: str) -> bool:
+    """Or a phrase, in a sentence that never ends."""
+    if _PHRASE_AGAIN.search(f"{answer[-_LONGEST:]} "):
+        return True
     sentences = (each for each in re.split(r"(?<=[.!?])\s+", answer) if len(each.split()) >= _SHORTEST_SENTENCE)
     return any(len(list(same)) >= _LEAST_SENTENCES for _, same in groupby(sentences))
 
@@ -176,6 +182,15 @@ def _has_no_grammar(answer: str) -> bool:
     capitals = sum(word[0].isupper() for word in words) / len(words)
     accents = len(re.findall("[\xc0-\u024f]", answer))
     return 0.12 < capitals < 0.7 and accents < 3 and bool(_GLUED.search(answer)) and _small_share(words) <= 1 / 20
+
+
+def _is_scraps(answer: str) -> bool:
+    """Only the starts of words, some with a capital. A list of symbols or initials has one on each."""
+    words = answer.split()
+    if len(words) < 2 * _LEAST_WORDS or not all(map(str.isalpha, words)):
+        return False
+    capitals = sum(word[0].isupper() for word in words) / len(words)
+    return 0.25 < capitals < 0.8 and sum(map(len, words)) < 2.8 * len(words)
 
 
 def _small_share(words: list[str]) -> float:

@@ -8,6 +8,7 @@ from typing import get_args
 from doctor.evidence.known import App, Fact, Option, Run, Stage
 from doctor.evidence.log import answers, harmless, prose, starts
 from doctor.evidence.log.machine import version_in
+from doctor.evidence.log.marks import CARD, OWN_GRAPHICS
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.scan import QUOTA, Hit, Log
 from doctor.evidence.log.tables import cues
@@ -42,6 +43,7 @@ _VLLM = (
 _GGML = (
     r"ggml|llama[-_.](?:cpp|server|cli|perplexity|model|bench|context)|llama_(?:load|new|init|kv|print)|llm_load_"
     r"|load_tensors:|perplexity:|llamafile|\bBLAS = [01]\b|\| (?:tg|pp) ?\d+ \|"
+    r"|sched_reserve:|common_(?:params_fit|memory_breakdown)|llama_default_buffer_type"
 )
 _KOBOLDCPP = (
     r"koboldcpp|KCPP\x20|Unidentified Model Encountered|CtxLimit: \d|Auto Recommended|\dms/T\b|Processing Prompt \[B"
@@ -151,26 +153,24 @@ _CPU_BACKEND = (
 _DISCOVERED = r"inference compute.*library=(?:CUDA|ROCm)"
 _GPU_LISTED = r"inference compute.*library=(cuda|rocm|metal|vulkan|oneapi)"
 _RUNNER = r"msg=\Wstarting (?:llama.server|runner)|msg=subprocess"
-_SPEED = r"(\d{1,9}\.\d{1,9}) ?(?:tokens per second|tokens/s|t/s)"
+_SPEED = r"(\d{1,9}\.\d{1,9}) ?(?:tokens per second|tokens/s|tok/s|t/s)"
 _BACKEND_FAILED = r"failed to load (\S*ggml-[\w-]+\.(?:so|dll|dylib))"
 _NO_BLAS = r"\bBLAS = 0\b"
 _THREADS = r"\bn_threads\W{1,3}(\d{1,5})(?: \(n_threads_batch = -?\d+\))? / (\d{1,4})\b"
 _THREADS_ASKED = r"(?:\x20-t|--threads|\bn_threads\x20?=|NumThreads:|\bnum_thread\W)\x20?(\d{1,5})\b"
-_OWN_GRAPHICS = (
-    r"AMD Radeon(?:\(TM\))? (?:\d\d\dM(?: Graphics)?|(?:Vega \d+ )?Graphics)"
-    r"|Intel\(R\) (?:U?HD |Iris\(R\) Xe |Arc\(TM\) )?Graphics"
-)
 # A list of several Vulkan devices does not say which of them are used.
-_INTEGRATED = rf"(?:using device \w+ \(|Found 1 Vulkan devices:.*\n.*|ggml_vulkan: Using |Device \d: )({_OWN_GRAPHICS})"
-_OLLAMAS_INTEGRATED = rf"inference compute.*description=\W({_OWN_GRAPHICS}).*type=iGPU"
+_INTEGRATED = (
+    rf"(?:using device \w+ \(|Found 1 Vulkan devices:.*\n.*|ggml_vulkan: Using |Device \d: )({OWN_GRAPHICS})"
+    rf"|selecting single GPU.*description=\W({OWN_GRAPHICS})"
+)
+_OLLAMAS_INTEGRATED = rf"inference compute.*description=\W({OWN_GRAPHICS}).*type=iGPU"
 # AMD's driver gives a card that it does not know the same plain name.
 _NOT_INTEGRATED = r"gfx(?:12\d\d|110[0-2]|103[0-24]|90[68a]|94\d)|uma: 0"
-_CARD = r"GeForce|\b[RG]TX\x20?A?\d\d\d|\bRX\x20?\d\d\d\d?\b|Radeon (?:AI )?PRO|\bArc(?:\(TM\))?\x20[AB]\d\d\d"
 
 _PATTERNS = (
     *(_BUILD, _SERVER_VERSION, _CLIENT_VERSION, _COMMAND, _PROGRAM, _MODEL, _VOCABULARY, _ARCHITECTURE, _TORCH),
     *(_NO_TORCH_CUDA, _RUNTIME, _ARCHS, _FEATURES, _GPU_BACKEND, _CPU_BACKEND, _BACKEND_FAILED, _NO_BLAS),
-    *(_STARTED_VERSION, _DISCOVERED, _THREADS, _THREADS_ASKED, _INTEGRATED, _CARD, _OLLAMAS_PORT, _SERVER_START),
+    *(_STARTED_VERSION, _DISCOVERED, _THREADS, _THREADS_ASKED, _INTEGRATED, CARD, _OLLAMAS_PORT, _SERVER_START),
     *(_BACKEND_NAMED, _BACKEND_LISTED, _GPU_LISTED, _RUNNER, _NAMED_VERSION, _OLLAMAS_INTEGRATED),
 )
 QUOTAS = dict.fromkeys((*_PATTERNS, *_FORKS.values(), *(pattern for _, pattern in _APPS)), QUOTA)
@@ -215,7 +215,7 @@ def program_in(log: Log, signs: Sequence[Sighting], system: str) -> Run:
         cpu_features=_cpu_features(log),
         threads=number_in(threads or log.last(_THREADS_ASKED)),
         cpus=Fact(int(threads.groups[1]), threads.source) if threads else None,
-        integrated=text_in(next(iter(integrated), None)) if log[_CARD] else None,
+        integrated=text_in(next(iter(integrated), None)) if log[CARD] else None,
         model=text_in(log.first(_MODEL)),
         architecture=text_in(log.first(_ARCHITECTURE)),
         vocabulary=number_in(log.first(_VOCABULARY)),

@@ -1,10 +1,11 @@
 """What garbage most often comes from: the back end that computed it, and the option that was on."""
 
+import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import likeliest, placement, usual
+from doctor.diagnosis.rules import fallback, likeliest, offload, placement, usual
 from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.evidence.known import Evidence, Fact, Flaw, Option
 from doctor.evidence.signs import Depth, Spoiler
@@ -26,7 +27,11 @@ _RUNS_ON: dict[Flaw, str] = {
     "loop": "The answer repeats a sentence, most often because of the template, the sampling or a full context.",
 }
 _SPLIT_BY_LAYER = ("llama.cpp", "ollama", "lm-studio", "koboldcpp", "llama-cpp-python")
+_BECAUSE = "The output is garbage, most often because "
+_GUESSED_FROM = ("last-resort", "long-request")
 _UNPARSED = "The model's thinking and its channels' marks land in the answer: the server does not parse this format."
+_MISCOMPILING_CUDA = (13, 2)
+_FIVE_BITS_OR_MORE = re.compile(r"Q[5-8]_|F16|F32", re.I)
 _SPOILT: dict[Spoiler, tuple[str, str]] = {
     "template": ("the model does not get its own chat template", "garbage.untemplated"),
     "context": ("the text outran the context, and part of it was dropped", "garbage.overrun"),
@@ -47,7 +52,28 @@ def traced(leads: Sequence[Lead], evidence: Evidence) -> list[Lead]:
         others.append(replace(_GARBAGE, summary=_UNPARSED, sources=cite(flaw), rivals=(), advice="garbage.channels"))
     elif flaw and not seen:
         plain = [replace(_GARBAGE, sources=cite(flaw))]
+    elif not leads and (guess := _from_a_chat(evidence)):
+        return [guess]
     return [*(_before_a_fault(_suspect(lead.sources, evidence), others) for lead in plain), *others]
+
+
+def _from_a_chat(evidence: Evidence) -> Lead | None:
+    """Fluent nonsense cannot be told by its shape. But a reply without a speed is most often pasted for its words."""
+    run, reply = evidence.run, evidence.shown("reply")
+    if not reply or run.app not in _SPLIT_BY_LAYER or run.timed or run.cpu_share or evidence.suspects:
+        return None
+    if any(each.sign.topic in _GUESSED_FROM for each in evidence.signs):
+        return None
+    if fallback.on_cpu(evidence) or offload.partial_offload(evidence):
+        return None
+    lead = _suspect(reply, evidence)
+    if imported := evidence.shown("imported"):
+        why = "the imported model lacks its chat template."
+        lead = replace(_GARBAGE, sources=(*reply, *imported), advice="garbage.untemplated")
+    else:
+        why = lead.summary.removeprefix(_BECAUSE)
+    summary = f"No failure is in this log. If the model's answer is wrong, that is most often because {why}"
+    return replace(lead, depth=Depth.NOISE, summary=summary, rivals=(), severity="info")
 
 
 def _is_open(lead: Lead, evidence: Evidence) -> bool:
@@ -67,19 +93,24 @@ def _suspect(shown: tuple[Source, ...], evidence: Evidence) -> Lead:
     run, lead = evidence.run, replace(_GARBAGE, sources=shown)
 
     def because(why: str, advice: str | None, *sources: Source) -> Lead:
-        summary = f"The output is garbage, most often because {why}."
+        summary = f"{_BECAUSE}{why}."
         return replace(lead, summary=summary, advice=advice, sources=(*shown, *sources))
 
     for each in evidence.signs:
         if each.sign.spoils:
             return because(*_SPOILT[each.sign.spoils], each.sources[0])
-    if placement.cpu_share(run) == 1 and not run.has_backend:
+    backend, sources = usual.backend(evidence)
+    # A back end reads prompts on the GPU even where it is given no layer.
+    none_asked = run.layers_asked and not run.layers_asked.value and not backend
+    if (placement.cpu_share(run) == 1 or none_asked) and not run.has_backend:
         return because("this version computes this model wrongly, or the model's file is bad", "garbage.on-cpu")
+    if toolkit := _miscompiling(evidence):
+        why = "it was built with CUDA 13.2, whose compiler breaks the code for IQ2 and IQ3 weights"
+        return because(why, "garbage.miscompiled", toolkit)
     spread = run.option("several-gpus")
     if spread and (run.app == "pytorch" or (run.app in _SPLIT_BY_LAYER and not _option(evidence))):
         found = because("copies between its GPUs are corrupted, or the engine has a bug", "garbage.gpus", spread.source)
         return replace(found, id="gpu.p2p", rivals=(lead.id, "model.corrupt"))
-    backend, sources = usual.backend(evidence)
     intel = evidence.shown("intel-mac")
     if backend == "Metal" and (intel or evidence.vendor in ("amd", "intel")):
         return because("the Metal back end computes wrongly on an Intel Mac", "garbage.intel-mac", *sources, *intel)
@@ -91,6 +122,14 @@ def _suspect(shown: tuple[Source, ...], evidence: Evidence) -> Lead:
     if option := _option(evidence):
         return because(f"{why} {_OPTIONS[option.value]}", f"garbage.{option.value}", *sources, option.source)
     return because(why if backend else f"{why}, as a rule in its code for the GPU", None, *sources)
+
+
+def _miscompiling(evidence: Evidence) -> Source | None:
+    """The toolkit's line, for an engine that people build themselves and a model that may hold such weights."""
+    run, toolkit = evidence.run, evidence.toolkit
+    if not toolkit or toolkit.value != _MISCOMPILING_CUDA or run.app not in ("llama.cpp", "llama-cpp-python"):
+        return None
+    return None if run.model and _FIVE_BITS_OR_MORE.search(run.model.value) else toolkit.source
 
 
 def _unserved_chip(evidence: Evidence) -> Fact[Device] | None:

@@ -63,6 +63,14 @@ def _unless_on_gpu(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead |
     return None if on_gpu else replace(lead, severity="warning")
 
 
+def _estimate(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
+    """What the app expects a load to take, in GB, beside what is free."""
+    free = evidence.run.vram_free
+    if not free or float(sighting.value) * 1e9 <= free.value:
+        return None
+    return _only_if_unplaced(lead.citing(free.source), sighting, evidence)
+
+
 def _no_estimate(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """The estimate is not needed where a GPU's library is loaded and given a number of layers."""
     asked = evidence.run.layers_asked
@@ -209,6 +217,7 @@ TOPICS: dict[str, Weigher] = {
     "beside-the-gpu": _beside_the_gpu,
     "cache-in-ram": _cache_in_ram,
     "unless-on-gpu": _unless_on_gpu,
+    "estimate": _estimate,
     "no-estimate": _no_estimate,
     "for-a-card": _for_a_card,
     "for-a-radeon": _for_a_radeon,
