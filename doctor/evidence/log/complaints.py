@@ -236,7 +236,13 @@ def _ends_after(log: Log, step: str) -> list[Hit]:
         return []
     before, last = (hit.text for hit in log.ending)
     ended = says(step, before) and says(f"{cues()['prompt']}|{cues()['paused']}", last) and "^C" not in before + last
-    return list(log.ending) if ended else []
+    return list(log.ending) if ended and not _is_an_excerpt(log) else []
+
+
+def _is_an_excerpt(log: Log) -> bool:
+    """The last command only printed a log, so the prompt says nothing of the engine."""
+    shown, launches = log[cues()["shows-a-log"]], log[cues()["launch"]]
+    return bool(shown) and not (launches and launches[-1].line >= shown[-1].line)
 
 
 def _silent_start(log: Log) -> list[Hit]:

@@ -15,6 +15,7 @@ from engine.driver.records import Fault
 from feed.base.findings import FindingId
 
 _BAD_ADDRESS = r"seg(?:v|fault|mentation)|access violation|0xc0000005|abort"
+_OWN_FAILURE = ("engine.bug", "failure")
 
 
 def stray_jit(evidence: Evidence) -> Library | None:
@@ -106,8 +107,10 @@ def ended(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
 
 
 def _unless_it_failed(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
-    """A launcher also waits in vain for an engine whose load has failed."""
-    return None if any(each.sign.topic in ("load-failed", "ended") for each in evidence.signs) else lead
+    """A launcher also waits in vain for an engine whose start has failed."""
+    signs = (each.sign for each in evidence.signs if each.voice != "guessed")
+    failed = (sign.topic in ("load-failed", "ended") or (sign.id, sign.depth) == _OWN_FAILURE for sign in signs)
+    return None if any(failed) else lead
 
 
 def _unexplained_end(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
