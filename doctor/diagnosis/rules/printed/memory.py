@@ -10,6 +10,9 @@ from doctor.diagnosis.rules.printed.circumstances import seen
 from doctor.evidence.known import Evidence
 from doctor.evidence.signs import Depth, Sighting, Sign
 
+_SAVED_SIZE = re.compile(r"total state size = +(\d{1,9})")
+_LARGE_PROMPT = 50  # MiB
+
 
 def on_the_cpu(sign: Sign, lead: Lead, evidence: Evidence) -> Lead:
     """A guess that memory ran out means RAM where no layer is on a GPU. A back end still keeps buffers there."""
@@ -30,6 +33,9 @@ def filled_by_prompts(lead: Lead, evidence: Evidence) -> Lead:
     if lead.id != "memory.host" or lead.advice not in (None, "memory.limit"):
         return lead
     if not (saved := _seen(evidence, "bug.prompt-cache")):
+        return lead
+    sizes = [int(found[1]) for line in saved.sources if (found := _SAVED_SIZE.search(line.text))]
+    if sizes and max(sizes) < _LARGE_PROMPT:
         return lead
     summary = f"{lead.summary} The server keeps earlier prompts in RAM, which most often is what filled it."
     advice = lead.advice or "memory.saved-prompts"
