@@ -190,7 +190,16 @@ def _on_musl(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     return replace(lead, sources=(*lead.sources, musl.sources[0])) if musl else None
 
 
+def _hopper_kernel(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead:
+    chips = _chips(evidence)
+    if not chips or any(gpu.value.arch != "sm_90" for gpu in chips):
+        return lead
+    summary = "An attention kernel that was made for this GPU failed, most often of a bug in this version."
+    return Lead("engine.bug", lead.depth, "possible", summary, (*lead.sources, *cite(chips[0])), advice="bug.kernel")
+
+
 TOPICS: dict[str, Weigher] = {
+    "hopper-kernel": _hopper_kernel,
     "no-image": no_image,
     "one-library": _one_library,
     "flashinfer": _flashinfer,

@@ -10,7 +10,7 @@ from doctor.diagnosis.rules.printed.circumstances import seen, split_layers
 from doctor.evidence.known import Evidence
 from doctor.evidence.log.patterns import compiled, says
 from doctor.evidence.log.tables import any_of, tables
-from doctor.evidence.signs import Sign
+from doctor.evidence.signs import Sighting, Sign
 from doctor.evidence.source import Source
 from feed.base.findings import FindingId
 
@@ -31,10 +31,18 @@ def named(sign: Sign, lead: Lead, evidence: Evidence) -> Lead:
     if found.advice in (*_BARE, *_ON_A_GPU) and (split := split_layers(evidence)):
         summary = f"{found.summary} Each layer was split over several GPUs, a mode that often has bugs."
         return _narrowed(found, found.id, summary, "bug.split-first", split)
-    if found.advice in (*_BARE, *_ON_A_GPU) and (drafting := seen(evidence, "drafting")):
+    if found.advice in (*_BARE, *_ON_A_GPU) and (drafting := _drafting(lead, evidence)):
         summary = f"{found.summary} {drafting.sign.summary}"
         return _narrowed(found, found.id, summary, "bug.drafting", drafting.sources[0])
     return found
+
+
+def _drafting(lead: Lead, evidence: Evidence) -> Sighting | None:
+    """Unless the program was started again without it, and failed all the same."""
+    if not (drafting := seen(evidence, "drafting")):
+        return None
+    last, failed = drafting.sources[0].line, max((line.line for line in lead.sources), default=0)
+    return None if any(last < command.source.line < failed for command in evidence.run.commands) else drafting
 
 
 def _part_of(sign: Sign, lead: Lead, evidence: Evidence) -> Lead:
