@@ -17,7 +17,10 @@ _NO_REPLY = r"^\W*>>>|level=|Error|\w_\w+:\x20|\x20t/s|duration:|\$\x20|\d%"
 # llama.cpp's prompt looks like Markdown's quote.
 _ENDS_A_REPLY = rf"^\W*>\x20|{_NO_REPLY}"
 # Python's prompt looks like ollama's, and so do the steps of ollama's installer.
-_NO_QUESTION = r"[(=]|\bimport\b|\w\.\w|>\x20\w+ing\b|>\x20(?:/|Send a message|Install|\w+ GPU (?:ready|installed))"
+_NO_QUESTION = (
+    r"[(=]|\bimport\b|\w\.\w|>\x20\w+ing\b"
+    r"|>\x20(?:/|Send a message|Install|The Ollama API|\w+ GPU (?:ready|installed))"
+)
 _OF_A_STREAM = r"eval: \[|tokens\) \[|\Wdelta\W|\Wdone\W+false|finish_reason\W+null"
 _QUOTED = re.compile(r"""(?:^|[>:] )(["'])(.*)\1\s*$""")
 _ATTRIBUTE = re.compile(r"(?:=|\b(?:import|return|in))\s+[\w.]+\.assistant|^\s*[\w.]+\.assistant")
@@ -26,7 +29,9 @@ _NEVER_WRITTEN = re.compile(r"(?:^\s*|\w|>\s*)<unused\d+>(?! [a-z])|\b((?:you|th
 _CHANNEL = re.compile(r"\Sassistantfinal|^<\|channel\|>analysis")
 _TURN = re.compile(r"\S\s*(?:<\|(?:im_end|im_start|eot_id|start_header_id|end|user|assistant)\|>|<end_of_turn>)\s*\S")
 # A chat's reply comes without its stop token, if the engine knows it for one.
-_LEFT_IN = re.compile(r"\w.*(?:<\|(?:im_end|eot_id|end)\|>|<end_of_turn>)\s*$")
+_LEFT_IN = re.compile(r"\w.*(?<![a-z] )(?:<\|(?:im_end|eot_id|end)\|>|<end_of_turn>)\s*$", re.S)
+# An answer about templates shows their marks as code, and a template has blanks.
+_SHOWN = re.compile(r"```.*?```|`[^`\n]+`|^\s*\{\{.*", re.S)
 _OF_A_CHAT = r"role\W+assistant\W+content"
 
 
@@ -37,7 +42,8 @@ def flaw_in(log: Log) -> Fact[Flaw] | None:
             return Fact("garbage", hit.source)
         if _CHANNEL.search(answer):
             return Fact("channels", hit.source)
-        if _TURN.search(answer) or (hit.value and _LEFT_IN.search(answer) and says(_OF_A_CHAT, hit.text)):
+        said = _SHOWN.sub(" ", answer)
+        if _TURN.search(said) or (hit.value and _LEFT_IN.search(said) and says(_OF_A_CHAT, hit.text)):
             return Fact("template", hit.source)
         if noise.repeats_a_sentence(answer):
             return Fact("loop", hit.source)
@@ -70,7 +76,7 @@ def first_reply(log: Log) -> Hit | None:
 def _labelled(log: Log) -> list[tuple[Hit, str]]:
     """By a field of JSON, a speaker's name or a trace of tokens."""
     hits = (hit for hit in log[cues()["answer"]] if not _is_a_request(hit, log))
-    return [(hit, _CLOSE.split(hit.words.removeprefix(hit.value))[0].replace("\\n", " ")) for hit in hits]
+    return [(hit, _CLOSE.split(hit.words.removeprefix(hit.value))[0].replace("\\n", "\n")) for hit in hits]
 
 
 def _is_a_request(field: Hit, log: Log) -> bool:
@@ -82,7 +88,7 @@ def _replies(log: Log) -> Iterator[tuple[Hit, str]]:
         after = log.between(cues()["line"], question.line + 1, question.line + _REPLY)
         reply = list(takewhile(lambda hit: not says(_ENDS_A_REPLY, hit.text), after))
         if reply and not says(_NO_QUESTION, question.text):
-            yield reply[0], " ".join(hit.text for hit in reply)
+            yield reply[0], "\n".join(hit.text for hit in reply)
 
 
 def _endings(log: Log) -> Iterator[tuple[Hit, str]]:
@@ -91,7 +97,7 @@ def _endings(log: Log) -> Iterator[tuple[Hit, str]]:
         before = log.between(cues()["line"], speed.line - _REPLY, speed.line - 1)
         reply = list(takewhile(lambda hit: not says(_ENDS_A_REPLY, hit.text), reversed(before)))[::-1]
         if reply:
-            yield reply[0], " ".join(hit.text for hit in reply)
+            yield reply[0], "\n".join(hit.text for hit in reply)
 
 
 def _printed(log: Log) -> Iterator[tuple[Hit, str]]:
@@ -99,7 +105,7 @@ def _printed(log: Log) -> Iterator[tuple[Hit, str]]:
     for done in log[cues()["batch-done"]]:
         for hit in log.between(cues()["line"], done.line + 1, done.line + 1):
             if quoted := _QUOTED.search(hit.text):
-                yield hit, quoted[2].replace("\\n", " ")
+                yield hit, quoted[2].replace("\\n", "\n")
 
 
 def _tokens(labelled: list[tuple[Hit, str]]) -> list[tuple[Hit, str]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from itertools import groupby
 
 _UNIT_AGAIN = re.compile(r"(\S.{0,11}?)\1{11,}")
-_SPECIAL_AGAIN = re.compile(r"((?:<|\\u003c)[^\s/<>]{6,30}?(?:>|\\u003e))\1{5}")
+_SPECIAL_AGAIN = re.compile(r"((?:<|\\u003c)[^\s/<>]{6,30}?(?:>|\\u003e))\1{5,}")
 _PHRASE_AGAIN = re.compile(r"\b((?:[^\W\d_]+,? ){5,30}?)\1\1")
 _WORD_AGAIN = re.compile(r"\b([a-z]{2,12})(?: \1\b){3}")
 _LONG_WORD_AGAIN = re.compile(r"\b(?!False\b)([A-Za-z][a-z]\w{3,24})(?: \1\b){4}")
@@ -21,7 +21,7 @@ _RULE = "-=_*~+|. ─━═"
 _LEAST_WORDS = 12
 # Rules, progress bars, hex dumps and masked secrets repeat too.
 _OF_A_WORD = re.compile(r"[^\W\d_a-fxA-FX]|[?▅⁇]")
-_DIGIT_AGAIN = re.compile(r"(?<![\d.=-])([1-9])\1{39}|(?<![\w.])[1-9]{1,3}0{56}")
+_DIGIT_AGAIN = re.compile(r"(?<![\d.=-])([1-9])\1{39}|(?<![\w.])(?!10)[1-9]{1,3}0{56}")  # not a power of the base
 _MARK = re.compile(r"<[|｜][^|｜<>\s]{1,30}[|｜]>")  # noqa: RUF001
 # Most vocabularies start with ASCII from `!` on, and a model that computes nothing picks among its first tokens.
 _FIRST_TOKENS = re.compile(r"[!-O]{20,}")
@@ -44,6 +44,7 @@ _REDRAWN = re.compile(r"\r|[⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏] ")
 _MARK_AGAIN = re.compile(r"([;:；，。、])(?:\s+\1){7}")  # noqa: RUF001
 # A banner in code comes after a fence or a sentence.
 _OPENS_STUCK = re.compile(r"\S{0,3}([#@!?])\1{47}")
+_BANNER = re.compile(r"#+\n# \w")
 _NO_NUMBER = re.compile(r"(?<![\w.,])0{12}")
 _PREFIX = re.compile(r"^(?:\w+ +\d+ [\d:]+ \S+ \S+: |[>\s]+)")
 _EAST_ASIAN = {"CJK", "HIRAGANA", "KATAKANA", "KATAKANA-HIRAGANA", "IDEOGRAPHIC", "FULLWIDTH"}
@@ -88,20 +89,26 @@ def is_noise(line: str) -> bool:
 
 def is_broken_answer(answer: str) -> bool:
     """For text that is known to be a model's, where any symbol may be the one that it sticks on, but for a rule's."""
-    answer = answer[:_LONGEST].strip()
-    stuck = any(len(run[0]) > 0.7 * len(answer) and run[1].strip(_RULE) for run in _UNIT_AGAIN.finditer(answer))
+    lines = answer[:_LONGEST].strip()
+    answer = lines.replace("\n", " ")
+    runs = (*_UNIT_AGAIN.finditer(answer), *_SPECIAL_AGAIN.finditer(answer))
+    stuck = any(len(run[0]) > 0.7 * len(answer) and run[1].strip(_RULE) for run in runs)
     undecoded = answer.count("\ufffd") >= _LEAST_SYMBOLS
     zeros = bool(_NO_NUMBER.search(answer)) and sum(map(str.isalpha, answer)) < _STEM and len(answer.split()) > _STEM
-    stuck = stuck or bool(_MARK_AGAIN.search(answer) or _SPECIAL_AGAIN.search(answer) or _OPENS_STUCK.match(answer))
-    wordless = _has_no_grammar(answer) or _is_scraps(answer)
-    return stuck or undecoded or zeros or wordless or is_noise(answer) or is_jumble(answer)
+    stuck = stuck or bool(_MARK_AGAIN.search(answer) or (_OPENS_STUCK.match(answer) and not _BANNER.match(lines)))
+    wordless = _has_no_grammar(answer) or _is_scraps(lines)
+    return stuck or undecoded or zeros or wordless or is_noise(answer) or is_jumble(lines)
 
 
 def is_jumble(answer: str) -> bool:
     """Tokens that are glued to others, scripts in turn, or a sentence that sticks on a word."""
+    # A list of translations has a script on each line.
+    if any(map(_mixes_scripts, answer.split("\n"))):
+        return True
+    answer = answer.replace("\n", " ")
     if _STUTTER.search(answer) and len(set(re.findall(r"[^\W\d_]{2,}", answer))) >= _LEAST_WORDS:
         return True
-    if _mixes_scripts(answer) or _is_word_salad(answer) or _is_symbol_soup(answer) or _is_torn(answer):
+    if _is_word_salad(answer) or _is_symbol_soup(answer) or _is_torn(answer):
         return True
     words = re.findall(r"[^\W\d_]+", answer.lower())
     glued = any(re.search(r"(\w{3,12})\1", word) and _OF_A_WORD.search(word) for word in words)
@@ -115,10 +122,12 @@ def is_loop(answer: str) -> bool:
 
 
 def repeats_a_sentence(answer: str) -> bool:
-    """Or a phrase, in a sentence that never ends."""
-    if _PHRASE_AGAIN.search(f"{answer[-_LONGEST:]} "):
+    """Or a phrase, in a sentence that never ends. A refrain repeats whole lines."""
+    unsung = " ".join(line for line, _ in groupby(each.strip(" ,") for each in answer.split("\n")))
+    if _PHRASE_AGAIN.search(f"{unsung[-_LONGEST:]} "):
         return True
-    sentences = (each for each in re.split(r"(?<=[.!?])\s+", answer) if len(each.split()) >= _SHORTEST_SENTENCE)
+    parts = re.split(r"(?<=[.!?])\s+", answer.replace("\n", " "))
+    sentences = (each for each in parts if len(each.split()) >= _SHORTEST_SENTENCE)
     return any(len(list(same)) >= _LEAST_SENTENCES for _, same in groupby(sentences))
 
 
@@ -185,12 +194,13 @@ def _has_no_grammar(answer: str) -> bool:
 
 
 def _is_scraps(answer: str) -> bool:
-    """Only the starts of words, some with a capital. A list of symbols or initials has one on each."""
+    """Only the starts of words, some with a capital. A list of symbols has one on each, and verse on each line."""
     words = answer.split()
-    if len(words) < 2 * _LEAST_WORDS or not all(map(str.isalpha, words)):
+    # Chords and notes are few, and come back.
+    if len(words) < 2 * _LEAST_WORDS or not all(map(str.isalpha, words)) or len(set(words)) < len(words) / 2:
         return False
-    capitals = sum(word[0].isupper() for word in words) / len(words)
-    return 0.25 < capitals < 0.8 and sum(map(len, words)) < 2.8 * len(words)
+    capitals = sum(word[0].isupper() for line in answer.split("\n") for word in line.split()[1:]) / len(words)
+    return 0.25 < capitals < 0.8 and 1.5 < sum(map(len, words)) / len(words) < 2.8
 
 
 def _small_share(words: list[str]) -> float:
