@@ -14,7 +14,7 @@ _PROBING = (
     r"Unable to load (?:cudart|CUDA management)|(?:cuInit|nvmlInit\w*|cudaSetDevice) (?:err|failed:)|library.*load err"
     r"|load_backend|backend_load|Could not load dynamic library|amdgpu"
     r"|not in compiled architectures|CUDA GPU is too old|NVIDIA driver too old|no compatible GPUs"
-    r"|no GPU detected|failed to initialize (?:CUDA|ROCm)|discovery|/dev/kfd|nvidia-smi.*not found|survey"
+    r"|no GPUs? detected|failed to initialize (?:CUDA|ROCm)|discovery|/dev/kfd|nvidia-smi.*not found|survey"
     r"|inference compute|filtering device|too little memory|insufficient VRAM|level=(?:DEBUG|TRACE)"
     r"|no suitable rocm|ggml_opencl:\x20|GPU management library"
 )
@@ -49,9 +49,9 @@ _NEEDS_A_MAIN_MODEL, _NO_CONTEXT = r"requires ctx_other", r"failed to create con
 _TOLD_TO_STOP = r"trigger received signal=SIG(?:TERM|INT)"
 _SHUTTING_DOWN = rf"{_TOLD_TO_STOP}|Shutting down FastAPI"
 _CLOSED_SOCKET = r"ZMQError\W+Operation not supported|Task exception was never retrieved"
-# After these, vLLM sends SIGKILL to all of its own processes.
-_KILLS_ITSELF = r"fatal signal from worker processes|EngineCore hit an exception"
-_SHELLS_KILLED = r"(?-i:\bKilled)(?:<EOL>|\x20\x20|\x20(?:vllm|python))"
+# After these, vLLM and SGLang send SIGKILL to all of their own processes.
+_KILLS_ITSELF = r"fatal signal from worker processes|EngineCore hit an exception|Received sigquit from a child process"
+_SHELLS_KILLED = r"(?-i:\bKilled)(?:<EOL>|\x20\x20|\x20(?:vllm|python|sglang))"
 _LISTENING = (
     r"server is listening on|(?:llama_server|\bsrv \w+): listening on|Application startup complete"
     r"|Please connect to custom endpoint"

@@ -43,7 +43,8 @@ _MAKERS: dict[Vendor, str] = {
     r"|\bAMD\x20\d\d0M\b|Ryzen\x20AI\x20Max|Strix\x20Halo",
     "intel": rf"{_GPU_FIELD}Intel|Intel(?:\(R\))? (?:Arc\b|Iris|UHD)|\bArc(?:\(TM\))?\x20[AB]\d\d\d",
     "apple": rf"{_GPU_FIELD}Apple|Apple\x20M\d|ggml_metal|library=metal|offload to metal"
-    r"|\bMac(?:Book(?:\x20(?:Pro|Air))?|\x20mini|\x20Studio)?\x20\(?M[1-9]\b|\bM[1-9]\x20(?:Pro|Max|Ultra|Mac)\b",
+    r"|\bMac(?:Book(?:\x20(?:Pro|Air))?|\x20mini|\x20Studio)?\x20\(?M[1-9]\b"
+    r"|\bM[1-9]\x20(?:Pro|Max|Ultra|Mac)(?:<EOL>|[^\w\x20]|\x20(?:[^sn]|s[^s]|n[^v]))",  # not an SSD or NVMe disk
 }
 # Every Mac with such a processor has a GPU.
 _ARM = r"\bNEON = 1|arm64-apple-darwin|Darwin arm64|macosx_\w+_arm64"

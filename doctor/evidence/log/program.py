@@ -25,7 +25,9 @@ _OLLAMA = (
     r"|[0-9a-f]{12} [\d.]+ [GM]B 100% [CG]PU|\[GIN\].*/api/(?:chat|generate)"
     r"|\beval rate:|KvSize:\d|memory\.required\.|runner\.vram=|Dynamic LLM libraries|msg=system\x20CPU"
     r"|\bnum_ctx\b|size_vram"
-    r"|POST predict:|do (?:embedding|load) request|llama-server process (?:has terminated|no longer)|ollama\._types"
+    r"|POST predict:|do (?:embedding|load) request|ollama\._types"
+    # Lemonade's words are the same, but for a colon after "exit code".
+    r"|llama-server process (?:has terminated(?::|<EOL>|\x22| with exit code\x20-?\d)|no longer)"
     r"|error was encountered while running the model|unexpected server status: llm"
     r"|requires more system memory|verifying sha256 digest|ResponseError: .*\(status code:|port=11434"
     r"|failure during (?:llama-server )?GPU discovery|GPU discovery watchdog|not in compiled architectures"
