@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.rules import likeliest, ollama, unseen, visibility
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.diagnosis.rules.oversize import too_large, vision_on_a_small_card, with_projector
+from doctor.diagnosis.rules.oversize import leaves_room, too_large, vision_on_a_small_card, with_projector
 from doctor.diagnosis.rules.placement import HUGE_CONTEXT, cite_placement, cpu_share, fits_now, why_it_does_not_fit
 from doctor.evidence.known import Evidence, Run
 from doctor.evidence.signs import Depth
@@ -22,6 +22,8 @@ def on_cpu(evidence: Evidence) -> Lead | None:
     run, share = evidence.run, cpu_share(evidence.run)
     if share is not None and share < 1:
         return None
+    if run.app == "ollama" and evidence.shown("ipex") and share == 1 and not _runner_is_on_cpu(run):
+        return _misreported(evidence)
     expected = _gpu_expected(evidence)
     # ollama comes with GPU back ends, where another engine may have been built for the CPU on purpose.
     lacking = run.lacks_backend and (expected or (run.app == "ollama" and not evidence.probed))
@@ -38,6 +40,22 @@ def on_cpu(evidence: Evidence) -> Lead | None:
     summary = f"{lead.summary} That is a fault only if this machine has a GPU."
     advice = _OR_NO_GPU.get(lead.advice, lead.advice)
     return replace(lead, severity="warning", confidence="possible", summary=summary, advice=advice)
+
+
+def _runner_is_on_cpu(run: Run) -> bool:
+    return bool(run.backends_failed or run.assigned or (run.gpu_bytes and not run.gpu_bytes.value))
+
+
+def _misreported(evidence: Evidence) -> Lead:
+    """IPEX-LLM's runner uses Intel's GPU, of which the server above it knows nothing."""
+    run = evidence.run
+    shown = (
+        "Its runner did put the model on the GPU." if run.gpu_bytes else "This log does not show where the model is."
+    )
+    summary = f"IPEX-LLM's ollama says CPU even while it uses the GPU. {shown}"
+    sources = (*cite(run.cpu_share, run.gpus_seen, run.gpu_bytes), *evidence.shown("ipex"))
+    lead = Lead("engine.cpu-fallback", Depth.SLOW, "possible", summary, sources, advice="cpu.misreported")
+    return replace(lead, severity="info")
 
 
 def _model_refused(evidence: Evidence) -> bool:
@@ -120,8 +138,13 @@ def _no_gpu_or_no_room(lead: Lead, evidence: Evidence) -> Lead:
         return likeliest.added(either, likeliest.Reason(why, both, "placed.projector-or-unseen"))
     if evidence.run.gpu_listed:
         full = likeliest.Reason("the GPU that it found has no room for this model's context", advice="placed.no-room")
-        return likeliest.added(replace(lead, summary=f"{lead.summary}."), full)
+        return likeliest.added(replace(lead, summary=f"{lead.summary}."), _in_spite_of_room(evidence) or full)
     return likeliest.added(either, likeliest.no_gpu(evidence))
+
+
+def _in_spite_of_room(evidence: Evidence) -> likeliest.Reason | None:
+    why = "`num_gpu` is 0, or the GPU was lost or filled after it was listed: it had ample room for this model"
+    return likeliest.Reason(why, room, "placed.ample-room") if (room := leaves_room(evidence.run)) else None
 
 
 def _why_on_cpu(evidence: Evidence) -> Lead:
@@ -187,7 +210,7 @@ def _why_on_cpu(evidence: Evidence) -> Lead:
         lead = replace(lead, confidence="likely", summary=summary, sources=cite(run.backends_loaded))
         if run.app == "ollama":
             room = likeliest.Reason("the model and its context do not fit in the GPU's free memory")
-            return likeliest.added(replace(lead, advice="placed.no-room"), room)
+            return likeliest.added(replace(lead, advice="placed.no-room"), _in_spite_of_room(evidence) or room)
         asked = "its back end finds no GPU" if run.asks_for_layers else "no layer was asked for"
         return likeliest.added(replace(lead, advice="cpu.not-asked-or-unable"), likeliest.Reason(asked))
     if run.lacks_backend:

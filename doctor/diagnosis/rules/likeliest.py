@@ -50,9 +50,13 @@ def no_gpu(evidence: Evidence) -> Reason | None:
         return found
     if evidence.machine.host.container:
         if run.app == "ollama" and evidence.vendor == "amd":
+            if evidence.shown("rocm-image") and evidence.shown("given-kfd"):
+                return _of_a_radeon(evidence)
             return Reason("the container is not of the image for ROCm, or was not given /dev/kfd and /dev/dri")
         if run.app == "llama-cpp-python" and not run.has_backend:
             return Reason(f"{PLAIN_INSTALL}, or the container was not given the GPU")
+        if given := evidence.shown("given-gpu"):
+            return Reason("the container has lost the GPU that it was given, or the driver does not suit it", given)
         return Reason("the container was not given the GPU, or has lost it")
     if run.app == "vllm":
         # Its usual build is for NVIDIA's GPUs alone, whatever the machine has.
@@ -92,6 +96,8 @@ def no_backend(evidence: Evidence) -> Reason | None:
     if run.app == "lm-studio":
         return Reason("the CPU's runtime is selected")
     if run.app == "koboldcpp":
+        if run.backends_named:
+            return Reason("this build lacks the one that was chosen", cite(run.backends_named))
         return Reason("none was chosen")
     if run.app != "ollama":
         if evidence.system == "windows" and evidence.vendor == "nvidia":
@@ -108,6 +114,9 @@ def integrated_left_out(evidence: Evidence) -> Reason | None:
     run, own = evidence.run, evidence.shown("own-graphics")
     if run.app != "ollama" or not own or evidence.shown("card", "igpu-on") or evidence.vendor == "nvidia":
         return None
+    # AMD's driver gives a card that it does not know the same plain name.
+    if any(not lookup.about(gpu.value.arch).integrated for gpu in evidence.gpus if gpu.value.arch.startswith("gfx")):
+        return None
     if run.gpu_listed or not (evidence.shown("igpu-off") or ollama.is_strict(run)):
         return None
     return Reason("that is because this version leaves integrated graphics unused", own, "cpu.integrated-unseen")
@@ -115,6 +124,8 @@ def integrated_left_out(evidence: Evidence) -> Reason | None:
 
 def _packaged(evidence: Evidence) -> Reason | None:
     if not (system := evidence.shown("packages-apart")) or evidence.machine.host.container or unserved(evidence):
+        return None
+    if evidence.shown("own-install"):
         return None
     if package := evidence.shown("gpu-package"):
         return Reason("the distribution's package of GPU libraries does not match this ollama or the driver", package)

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.diagnosis.rules.oversize import too_large, with_projector
+from doctor.diagnosis.rules.oversize import leaves_room, too_large, with_projector
 from doctor.diagnosis.rules.placement import (
     HUGE_CONTEXT,
     LEAST_EXPERTS,
@@ -73,6 +73,9 @@ def _with_the_usual_reason(lead: Lead, evidence: Evidence) -> Lead:
         return replace(oversized, advice="partial.weights")
     if evidence.shown("projector"):
         return with_projector(lead, evidence)
+    if run.app == "ollama" and (room := leaves_room(run)):
+        why = "The GPU had ample room for the weights: as a rule `num_gpu` asks for no more, or the context is long."
+        return replace(lead.citing(*room), summary=f"{lead.summary} {why}", advice="placed.ample-room")
     why = "the model and its context need more than the GPU has free"
     if run.app != "ollama":
         why += ", or no more layers were asked for"

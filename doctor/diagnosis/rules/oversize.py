@@ -12,7 +12,10 @@ from feed.base.text import size
 BYTES_AT_4_BITS = 0.6  # for each parameter, as in Q4_K_M
 _BYTES_AT = {4: BYTES_AT_4_BITS, 8: 1.06, 16: 2.0}
 _WIDE = re.compile(r"\db\b[\w.-]*?[-_.](?:q(8)_[0k]|b?fp?(16))(?![a-z\d])", re.I)
-_MOST_OF_A_CARD = 0.5
+_NARROW = re.compile(r"[-_.]i?q[1-6]_", re.I)
+_MOST_OF_A_CARD, _LITTLE_OF_A_CARD = 0.5, 0.2
+_FITTING_PACE = 30  # tokens a second
+_SHORT_CONTEXT = 8192  # tokens
 _SMALL_CARD = 9_000_000_000  # bytes
 _ASKS_FOR_ALL = {
     "cpu.not-asked": "cpu.too-large",
@@ -46,9 +49,20 @@ def nearly_fills(lead: Lead, evidence: Evidence) -> Lead | None:
     weights, room = _weights_by_name(evidence.run), _room(evidence)
     if not (weights and room) or weights.value < _MOST_OF_A_CARD * room.value or evidence.run.option("several-gpus"):
         return None
+    if evidence.run.speed and evidence.run.speed.value >= _FITTING_PACE:
+        return None
     takes = f"At {_bits(evidence.run)} bits the model takes about {size(weights.value)}"
     why = f"{takes}: as a rule it does not fit together with its context."
     return replace(lead, summary=f"{lead.summary} {why}", sources=(*lead.sources, *cite(weights, room)))
+
+
+def leaves_room(run: Run) -> tuple[Source, ...]:
+    """The lines by which the weights take a small part of what is free, where no long context is shown."""
+    weights = run.model_bytes or (None if run.gpu_bytes and run.gpu_bytes.value else run.cpu_bytes)
+    weights, free = weights or _weights_by_name(run), run.vram_free
+    if not (weights and free) or (run.context and run.context.value > _SHORT_CONTEXT):
+        return ()
+    return cite(weights, free) if weights.value < _LITTLE_OF_A_CARD * free.value else ()
 
 
 def with_projector(lead: Lead, evidence: Evidence) -> Lead:
@@ -67,8 +81,9 @@ def vision_on_a_small_card(evidence: Evidence) -> tuple[Source, ...]:
 
 
 def _bits(run: Run) -> int:
-    """As the model's name gives them. Most models are run at 4."""
-    wide = _WIDE.search(run.parameters.source.text) if run.parameters else None
+    """By the model's name. Most are run at 4, and a wider type beside that is a projector's or a folder's."""
+    line = run.parameters.source.text if run.parameters else ""
+    wide = None if _NARROW.search(line) else _WIDE.search(line)
     return int(wide[1] or wide[2]) if wide else 4
 
 

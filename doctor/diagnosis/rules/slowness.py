@@ -50,6 +50,9 @@ def _left_to_vulkan(evidence: Evidence) -> Lead | None:
         return None
     if evidence.shown("cuda-listed") or run.at_a_gpus_pace or "OLLAMA_LLM_LIBRARY" in evidence.machine.env:
         return None
+    if evidence.machine.env.get("CUDA_VISIBLE_DEVICES") == "-1":
+        # That is how one chooses Vulkan.
+        return None
     summary = (
         "ollama reaches this NVIDIA card only through Vulkan, which is slower than CUDA. "
         "Most often the driver is too old for its CUDA libraries, or they are missing."

@@ -11,7 +11,7 @@ from doctor.diagnosis.rules.oversize import nearly_fills, too_large
 from doctor.evidence.known import App, Evidence
 from doctor.evidence.source import Source
 
-_MOST_LAYERS = 80  # few models have more
+MOST_LAYERS = 80  # few models have more
 _BACKENDS = {"vulkan": "Vulkan", "sycl": "SYCL", "opencl": "OpenCL", "hip": "ROCm", "metal": "Metal", "cuda": "CUDA"}
 _USUAL_BACKENDS = {"nvidia": "CUDA", "amd": "ROCm or Vulkan", "apple": "Metal", "intel": "SYCL or Vulkan"}
 _LESS_TUNED = ("Vulkan", "SYCL", "OpenCL")
@@ -86,7 +86,7 @@ def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:
     if run.app in _PLACE_BY_THEMSELVES and (tight := nearly_fills(part, evidence)):
         return tight
     asked = run.layers_asked if run.app in ("llama.cpp", "koboldcpp") and evidence.system != "macos" else None
-    if asked and 0 < asked.value < _MOST_LAYERS:
+    if asked and 0 < asked.value < MOST_LAYERS:
         part = replace(part, sources=(*lead.sources, asked.source))
         return _adding(part, f"the model has more layers than the {asked.value} asked for, or these overfill the GPU")
     return None
@@ -95,7 +95,7 @@ def unfitted(lead: Lead, evidence: Evidence) -> Lead | None:
 def _on_a_phone(lead: Lead, evidence: Evidence) -> Lead | None:
     if not (gpu := evidence.shown("phone-gpu")) or not evidence.run.has_backend:
         return None
-    summary = "The model is meant for a phone's GPU. If it runs slowly, most often that GPU is slower than the CPU."
+    summary = "The model is meant for a phone's GPU or its like. If it is slow, most often the CPU would be faster."
     return replace(lead.citing(*gpu), id="engine.slow-build", summary=summary, advice="slow.phone")
 
 
@@ -111,7 +111,7 @@ def _mixed_cache(evidence: Evidence) -> Source | None:
 def slow_backend(lead: Lead, evidence: Evidence) -> Lead | None:
     """For a low speed with all layers meant for a back end whose code is less tuned than CUDA's and Metal's."""
     run, (name, sources) = evidence.run, backend(evidence)
-    asked = run.layers_asked and not 0 <= run.layers_asked.value < _MOST_LAYERS
+    asked = run.layers_asked and not 0 <= run.layers_asked.value < MOST_LAYERS
     benchmark = not run.layers_asked and any(command.value[0] == "llama-bench" for command in run.commands)
     if name not in _LESS_TUNED or not run.has_backend or not (asked or benchmark) or too_large(lead, evidence):
         return None

@@ -11,7 +11,10 @@ OWN_GRAPHICS = (
     r"AMD Radeon(?:\(TM\))? (?:\d\d\dM(?: Graphics)?|(?:Vega \d+ )?Graphics)"
     r"|Intel(?:\(R\))? (?:U?HD |Iris(?:\(R\))? Xe |Arc\(TM\) )?Graphics"
 )
-CARD = r"GeForce|\b[RG]TX\x20?A?\d\d\d|\bRX\x20?\d\d\d\d?\b|Radeon (?:AI )?PRO|\bArc(?:\(TM\))?\x20[AB]\d\d\d"
+CARD = (
+    r"GeForce|\b[RG]TX\x20?A?\d\d\d|\bRX\x20?\d\d\d\d?\b|Radeon (?:(?:AI )?PRO|VII\b)|\bInstinct\x20MI\d"
+    r"|\bArc(?:\(TM\))?\x20(?:[AB]\d|Pro\x20[AB])\d\d"
+)
 
 _PRINTED = {
     # PyTorch's own answer, or a gigabyte in use in nvidia-smi's table.
@@ -44,6 +47,9 @@ _PRINTED = {
     "igpu-on": r"OLLAMA_IGPU_ENABLE[=:]\x22?[1t]",
     "projector": r"projector\.graph=\W[\d.]+ GiB",
     "imported": r"\bollama create\x20",
+    "template-found": r"using autodetected template",
+    "own-install": r"/usr/local/(?:lib|bin)/ollama\b",
+    "rocm-image": r"ollama/ollama:[\w.-]*rocm",
     # llama.cpp
     "device-listed": harmless.GPU_LISTED,
     "device-found": r"ggml_cuda_init: found [1-9]|ggml_vulkan: Found [1-9]",
@@ -59,6 +65,8 @@ _PRINTED = {
 _STATED = {
     # ollama's own installer keeps the models elsewhere.
     "packages-apart": rf"{PACKAGES_APART}|OLLAMA_MODELS:/var/lib/ollama",
+    # ollama itself has no SYCL back end.
+    "ipex": r"\bipex.llm|ggml_sycl_init|\bSYCL\d\b",
     "gpu-package": r"\bollama-(?:cuda|rocm|vulkan)\b",
     # Hypervisors that give their guests no card unless one is passed through.
     "vm": r"\bVirtualBox\b|\bVMware (?:SVGA|Fusion|Virtual Platform)|\bQXL\b|\bParallels Desktop",

@@ -31,7 +31,7 @@ _BECAUSE = "The output is garbage, most often because "
 _GUESSED_FROM = ("last-resort", "long-request")
 _UNPARSED = "The model's thinking and its channels' marks land in the answer: the server does not parse this format."
 _MISCOMPILING_CUDA = (13, 2)
-_FIVE_BITS_OR_MORE = re.compile(r"Q[5-8]_|F16|F32", re.I)
+_NO_IQ_WEIGHTS = re.compile(r"Q[5-8]_|F16|F32|(?<!I)(?<!UD-)Q4_", re.I)  # Unsloth's UD files mix in lower types
 _SPOILT: dict[Spoiler, tuple[str, str]] = {
     "template": ("the model does not get its own chat template", "garbage.untemplated"),
     "context": ("the text outran the context, and part of it was dropped", "garbage.overrun"),
@@ -67,7 +67,7 @@ def _from_a_chat(evidence: Evidence) -> Lead | None:
     if fallback.on_cpu(evidence) or offload.partial_offload(evidence):
         return None
     lead = _suspect(reply, evidence)
-    if imported := evidence.shown("imported"):
+    if (imported := evidence.shown("imported")) and not evidence.shown("template-found"):
         why = "the imported model lacks its chat template."
         lead = replace(_GARBAGE, sources=(*reply, *imported), advice="garbage.untemplated")
     else:
@@ -104,7 +104,7 @@ def _suspect(shown: tuple[Source, ...], evidence: Evidence) -> Lead:
     none_asked = run.layers_asked and not run.layers_asked.value and not backend
     if (placement.cpu_share(run) == 1 or none_asked) and not run.has_backend:
         return because("this version computes this model wrongly, or the model's file is bad", "garbage.on-cpu")
-    if toolkit := _miscompiling(evidence):
+    if backend in ("CUDA", "") and (toolkit := _miscompiling(evidence)):
         why = "it was built with CUDA 13.2, whose compiler breaks the code for IQ2 and IQ3 weights"
         return because(why, "garbage.miscompiled", toolkit)
     spread = run.option("several-gpus")
@@ -129,7 +129,7 @@ def _miscompiling(evidence: Evidence) -> Source | None:
     run, toolkit = evidence.run, evidence.toolkit
     if not toolkit or toolkit.value != _MISCOMPILING_CUDA or run.app not in ("llama.cpp", "llama-cpp-python"):
         return None
-    return None if run.model and _FIVE_BITS_OR_MORE.search(run.model.value) else toolkit.source
+    return None if run.model and _NO_IQ_WEIGHTS.search(run.model.value) else toolkit.source
 
 
 def _unserved_chip(evidence: Evidence) -> Fact[Device] | None:

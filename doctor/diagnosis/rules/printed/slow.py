@@ -36,6 +36,12 @@ def _only_if_unplaced(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lea
     return replace(lead, severity="warning")
 
 
+def _unless_few_asked(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
+    """Such a hint, which blames the GPU's memory, where the command leaves layers on the CPU by itself."""
+    asked = evidence.run.layers_asked
+    return None if asked and 0 <= asked.value < usual.MOST_LAYERS else _only_if_unplaced(lead, sighting, evidence)
+
+
 def _likely_on_cpu(lead: Lead, sighting: Sighting, evidence: Evidence) -> Lead | None:
     """Such a hint, where it gives no reason."""
     hint = _only_if_unplaced(lead, sighting, evidence)
@@ -217,6 +223,7 @@ TOPICS: dict[str, Weigher] = {
     "beside-the-gpu": _beside_the_gpu,
     "cache-in-ram": _cache_in_ram,
     "unless-on-gpu": _unless_on_gpu,
+    "unless-few-asked": _unless_few_asked,
     "estimate": _estimate,
     "no-estimate": _no_estimate,
     "for-a-card": _for_a_card,
