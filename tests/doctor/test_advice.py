@@ -6,7 +6,7 @@ from typing import get_args
 
 import pytest
 
-from doctor.diagnosis.advice.table import table, word
+from doctor.diagnosis.advice.table import BLANK, table, word
 from doctor.diagnosis.advice.wheels import torch_build
 from doctor.evidence.known import App, Evidence, Fact, Run
 from doctor.evidence.snapshot import Host, Snapshot
@@ -16,6 +16,7 @@ from feed.hardware.device import Device
 
 SYSTEMS = ("linux", "windows", "macos", "unknown")
 VENDORS = ("nvidia", "amd", "intel", "apple")
+STATES = ("wsl", "container", "container+kubernetes", "jetson", "vulkan", "stale", "localai", "layers-asked")
 VALUES = dict.fromkeys(("kind", "cuda", "arch", "wanted", "flag", "holders", "tokens", "file", "pid"), "X")
 
 
@@ -38,6 +39,28 @@ def test_every_blank_is_filled_for_every_app_and_system():
     texts = [f"{{{name}}}" for name in table().entries] + [cause.decide for cause in table().causes.values()]
     for app, system in itertools.product((None, *get_args(App)), SYSTEMS):
         assert not re.search("[{}]", word(" ".join(texts), evidence(app, system), VALUES))
+
+
+def circumstances_of(name):
+    """Those that the entry tells apart, itself or through its blanks."""
+    entries, reached = table().entries, [name]
+    for each in reached:
+        blanks = {blank.lower() for text in entries[each].values() for blank in BLANK.findall(text)}
+        reached += (blanks & entries.keys()) - set(reached)
+    return {part for each in reached for variant in entries[each] for part in variant.split("+")}
+
+
+def test_no_advice_says_a_sentence_twice(monkeypatch):
+    cases = itertools.product((None, *get_args(App)), SYSTEMS, (None, *VENDORS), ("any", *STATES))
+    holdings = [frozenset(("any", app, system, vendor, *state.split("+"))) for app, system, vendor, state in cases]
+    shown, repeating = evidence(), set()
+    for name in table().entries:
+        told_apart = circumstances_of(name)
+        for holding in {each & told_apart for each in holdings}:
+            monkeypatch.setattr("doctor.diagnosis.advice.table.circumstances", lambda _, holding=holding: holding)
+            sentences = re.split(r"(?<=\.) ", word(f"{{{name}}}", shown, VALUES))
+            repeating |= {(name, each) for each in sentences if sentences.count(each) > 1}
+    assert not repeating
 
 
 @pytest.mark.parametrize(
