@@ -1,6 +1,6 @@
 """Faults for which no program prints an error: a refused GPU, garbage, a loop, a hang, a silent end, reloading."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import groupby, takewhile
@@ -179,7 +179,15 @@ def _garbage(log: Log, written: list[tuple[Hit, str]]) -> list[Hit]:
     started = (*log[cues()["launch"]], *log[cues()["loading"]])
     answers += (hit for hit in log[cues()["short-noise"]] if any(0 < hit.line - at.line <= _REPLY for at in started))
     shown = (hit for hit in (*log[cues()["noise"]], *answers) if not harmless.is_excused(hit, log))
-    return [hit for hit in shown if not log.between(cues()["banner"], hit.line - _BANNER, hit.line)]
+    listed = _in_a_vocabulary(log[cues()["noise"]])
+    unlisted = (hit for hit in shown if hit not in listed)
+    return [hit for hit in unlisted if not log.between(cues()["banner"], hit.line - _BANNER, hit.line)]
+
+
+def _in_a_vocabulary(hits: Sequence[Hit]) -> list[Hit]:
+    """The unused tokens, if they start as a vocabulary lists them: one on each line, counting up."""
+    unused = [hit for hit in hits if hit.text.startswith("<unused")]
+    return unused if [hit.text for hit in unused[:2]] == ["<unused0>", "<unused1>"] else []
 
 
 def _loop(log: Log, written: list[tuple[Hit, str]]) -> list[Hit]:

@@ -40,6 +40,8 @@ _LOGGED = re.compile(r"\d:\d\d|\w ?= ?\S|^\W*\w+_\w+:|[/\\][\w.-]+[/\\]|\", \"|'
 _STRUCTURED = re.compile(r"""\d:\d\d|["']: ?["'\[{\d]|\\[nsdw]|[;{]$""")
 _NESTING = 8
 _LEAST_TURNS = 8
+_MOST_COLUMNS = 16
+_NUMBERS = re.compile(r"[\d\s.,\[\]-]+")
 _REDRAWN = re.compile(r"\r|[⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏] ")
 _MARK_AGAIN = re.compile(r"([;:；，。、])(?:\s+\1){7}")  # noqa: RUF001
 # A banner in code comes after a fence or a sentence.
@@ -90,6 +92,8 @@ def is_noise(line: str) -> bool:
 def is_broken_answer(answer: str) -> bool:
     """For text that is known to be a model's, where any symbol may be the one that it sticks on, but for a rule's."""
     lines = answer[:_LONGEST].strip()
+    if _is_a_matrix(lines):
+        return False
     answer = lines.replace("\n", " ")
     runs = (*_UNIT_AGAIN.finditer(answer), *_SPECIAL_AGAIN.finditer(answer))
     stuck = any(len(run[0]) > 0.7 * len(answer) and run[1].strip(_RULE) for run in runs)
@@ -191,6 +195,12 @@ def _has_no_grammar(answer: str) -> bool:
     capitals = sum(word[0].isupper() for word in words) / len(words)
     accents = len(re.findall("[\xc0-\u024f]", answer))
     return 0.12 < capitals < 0.7 and accents < 3 and bool(_GLUED.search(answer)) and _small_share(words) <= 1 / 20
+
+
+def _is_a_matrix(answer: str) -> bool:
+    """Rows of numbers, all as long, and shorter than a terminal's lines."""
+    columns = [len(line.split()) for line in answer.split("\n") if line]
+    return len(columns) > 1 and 1 < min(columns) == max(columns) <= _MOST_COLUMNS and bool(_NUMBERS.fullmatch(answer))
 
 
 def _is_scraps(answer: str) -> bool:
