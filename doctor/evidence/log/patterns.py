@@ -21,6 +21,7 @@ _PREFIX = (
 _STATUS = r"(?:exit(?:ed)?[\s_]*(?:with\s*)?(?:code|status)|return[\s_]?code|exited,\s*status)[\s:='\x22(]*"
 # How far they reach: not at all; to the end of a word; over a line's prefix; to the end of a line.
 _WILDCARDS = ("", r"\\[Sw][^ ]*[*+]", "<BOL>", r"\.\*|\[\^[^]]*\][*+]")
+_TELLING = 6  # characters of a stretch
 
 
 @lru_cache(maxsize=1 << 15)
@@ -46,28 +47,39 @@ def sieve(patterns: tuple[str, ...]) -> Callable[[bytes], Iterator[str]]:
     It starts the search and returns at once; reading its result waits for the search.
 
     In one automaton, each open wildcard doubles the number of states, and a log full of errors then keeps it from
-    ever settling. So each alternative is cut to its longest stretch without `.*`, and there is an automaton for each
-    reach of the wildcards that remain.
+    ever settling. So each alternative is cut to its two longest stretches without `.*`, which must both occur, and
+    there is an automaton for each reach of the wildcards that remain.
     """
     # The plain ones are by far the most. An automaton that outgrows its memory starts anew, and is 200 times slower.
     automata = [re2.Set.SearchSet(_options(megabytes << 20)) for megabytes in (96, 24, 24, 24)]
-    owners: list[list[str]] = [[] for _ in automata]
+    owners: list[dict[int, tuple[str, int | None]]] = [{} for _ in automata]
     for pattern in patterns:
         for alternative in alternatives(pattern):
-            stretch = max(_split(alternative, ".*"), key=len)
-            kind = max(kind for kind, wildcard in enumerate(_WILDCARDS) if re.search(wildcard, stretch))
-            automata[kind].Add(_source(stretch))
-            owners[kind].append(pattern)
+            longest, *others = sorted(_split(alternative.replace(".*?", ".*"), ".*"), key=len, reverse=True)
+            plain = (each for each in others if len(each) >= _TELLING and not _reach(each))
+            second = next((automata[0].Add(_source(each)) for each in plain), None)
+            owners[_reach(longest)][automata[_reach(longest)].Add(_source(longest))] = pattern, second
     for automaton in automata:
         automaton.Compile()
     # RE2 lets go of Python's lock while it searches.
     pool = ThreadPoolExecutor(len(automata))
 
     def candidates(data: bytes) -> Iterator[str]:
-        matches = pool.map(lambda automaton: automaton.Match(data) or (), automata)
-        return (names[index] for names, indices in zip(owners, matches, strict=True) for index in indices)
+        matches = pool.map(lambda automaton: automaton.Match(data) or [], automata)
+        return _owning(owners, matches)
 
     return candidates
+
+
+def _owning(owners: list[dict[int, tuple[str, int | None]]], matches: Iterator[list[int]]) -> Iterator[str]:
+    found = list(matches)
+    seconds = {None, *found[0]}
+    for names, indices in zip(owners, found, strict=True):
+        yield from (pattern for pattern, second in filter(None, map(names.get, indices)) if second in seconds)
+
+
+def _reach(stretch: str) -> int:
+    return max(kind for kind, wildcard in enumerate(_WILDCARDS) if re.search(wildcard, stretch))
 
 
 def alternatives(pattern: str) -> list[str]:
