@@ -16,7 +16,18 @@ from feed.hardware.device import Device
 
 SYSTEMS = ("linux", "windows", "macos", "unknown")
 VENDORS = ("nvidia", "amd", "intel", "apple")
-STATES = ("wsl", "container", "container+kubernetes", "jetson", "vulkan", "stale", "localai", "layers-asked")
+STATES = (
+    "wsl",
+    "container",
+    "container+kubernetes",
+    "jetson",
+    "vulkan",
+    "stale",
+    "localai",
+    "layers-asked",
+    "amdvlk",
+    "from-source",
+)
 VALUES = dict.fromkeys(("kind", "cuda", "arch", "wanted", "flag", "holders", "tokens", "file", "pid"), "X")
 
 
@@ -29,7 +40,7 @@ def evidence(app=None, system="linux", vendor="nvidia", arch="", cuda=None):
 def test_every_cause_has_advice_and_every_variant_names_real_circumstances():
     assert table().causes.keys() <= table().entries.keys()
     known = {*get_args(App), *SYSTEMS, *VENDORS, "wsl", "container", "kubernetes", "jetson", "vulkan", "stale"}
-    known |= {"localai", "layers-asked"}
+    known |= {"localai", "layers-asked", "amdvlk", "from-source"}
     for name, variants in table().entries.items():
         assert "any" in variants, name
         assert {part for variant in variants for part in variant.split("+")} <= {"any", *known}, name

@@ -19,8 +19,8 @@ FOLDER = "C:\\Users\\Gábor>ollama run llava\n"
     ("wanted", "own", "pool", "advice"),
     [
         ("20.00 MiB", "3.50 GiB", "3.20 GiB", "Free the GPU first"),
-        ("20.00 MiB", "23.60 GiB", "23.10 GiB", "Use a smaller batch"),
-        ("20.00 MiB", "0 bytes", "23.10 GiB", "Use a smaller batch"),
+        ("20.00 MiB", "23.60 GiB", "23.10 GiB", "If it fails as it loads, use a smaller model"),
+        ("20.00 MiB", "0 bytes", "23.10 GiB", "If it fails as it loads, use a smaller model"),
         ("120.00 GiB", "3.50 GiB", "3.20 GiB", "Use shorter inputs"),
     ],
 )

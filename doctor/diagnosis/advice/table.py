@@ -2,9 +2,9 @@
 
 `fixes/` has an entry for each finding's id and each narrower cause, and `terms.toml` the steps that they share.
 An entry has variants, each named for the circumstances in which it holds: an app, a system, a GPU's maker, `wsl`,
-`container`, `kubernetes`, `jetson`, `localai`, `vulkan`, `layers-asked` or `stale`, joined by `+`. Of those that hold,
-the one that names most wins, then the first; `any` always holds. `{name}` in a text stands for a value from the rule or
-for another entry, and `{Name}` starts a sentence with it.
+`container`, `kubernetes`, `jetson`, `localai`, `vulkan`, `amdvlk`, `from-source`, `layers-asked` or `stale`, joined by
+`+`. Of those that hold, the one that names most wins, then the first; `any` always holds. `{name}` in a text stands for
+a value from the rule or for another entry, and `{Name}` starts a sentence with it.
 
 What stands in `[[` and `]]` is left out where the driver was tested: the steps that a test has ruled out, or gives as
 commands.
@@ -67,7 +67,8 @@ def circumstances(evidence: Evidence) -> set[str]:
     states |= {"kubernetes": host.container == "kubernetes", "jetson": host.jetson}
     backends = evidence.run.backends_loaded or evidence.run.backends_named
     states["vulkan"] = bool(backends and "vulkan" in backends.value)
-    states |= {"localai": bool(evidence.shown("localai")), "layers-asked": evidence.run.asks_for_layers}
+    states["layers-asked"] = evidence.run.asks_for_layers
+    states |= {name: bool(evidence.shown(name)) for name in ("localai", "amdvlk", "from-source")}
     named = {"any", evidence.run.app, evidence.system, evidence.vendor}
     return {name for name in named if name} | {name for name, holds in states.items() if holds}
 

@@ -105,6 +105,8 @@ def no_backend(evidence: Evidence) -> Reason | None:
         return Reason("this is a build for the CPU, or its back end lacks a library that it needs")
     if not run.gpu_listed and (evidence.machine.host.container or evidence.system == "macos"):
         return no_gpu(evidence)
+    if built := evidence.shown("from-source"):
+        return Reason("it was built from source where the GPU's toolkit was not found", built)
     missing = "its GPU libraries under lib/ollama are missing or do not load, as after a partial install or update"
     return _packaged(evidence) or unserved(evidence) or Reason(missing)
 

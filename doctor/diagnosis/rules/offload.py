@@ -76,6 +76,9 @@ def _with_the_usual_reason(lead: Lead, evidence: Evidence) -> Lead:
     if run.app == "ollama" and (room := leaves_room(run)):
         why = "The GPU had ample room for the weights: as a rule `num_gpu` asks for no more, or the context is long."
         return replace(lead.citing(*room), summary=f"{lead.summary} {why}", advice="placed.ample-room")
+    if run.app in ("llama.cpp", "llama-cpp-python") and run.layers and run.layers.value.on_gpu == 1:
+        why = "As a rule just one was asked for, as in examples that were written for a Mac."
+        return replace(lead, summary=f"{lead.summary} {why}", advice="partial.asked", blame="settings")
     why = "the model and its context need more than the GPU has free"
     if run.app != "ollama":
         why += ", or no more layers were asked for"

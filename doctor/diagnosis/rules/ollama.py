@@ -22,6 +22,10 @@ def passed_over(lead: Lead, evidence: Evidence) -> Lead | None:
         summary = f"{LIBRARY}={forced} makes ollama use the CPU."
         lead = replace(lead, summary=summary, sources=evidence.shown(LIBRARY), blame="settings")
         return replace(lead, advice="cpu.forced", values={"name": LIBRARY}, env={LIBRARY: None})
+    reserve = [line for line in evidence.shown("all-reserved") if line.line >= evidence.first_line]
+    if reserve and not run.sees_no_gpu:
+        summary = "OLLAMA_GPU_OVERHEAD keeps back more memory than any GPU has, so the model runs on the CPU."
+        return replace(lead.citing(*reserve), summary=summary, advice="placed.all-reserved", blame="settings")
     if run.app != "ollama" or evidence.vendor != "nvidia" or run.has_backend:
         return None
     lead = replace(lead, confidence="likely")

@@ -35,7 +35,11 @@ _EXPERTS = (
     r"|(?:\x20-ot|--override-?tensors?)\x20\S*=CPU|Num CPU Expert Layers: [1-9]"
 )
 
-_NAMED_MEMORY = r"(?:\b[RG]TX|\bRX|\bGPU:|\b[2-5]0[5-9]0(?:\x20?Ti)?)\x20?[\w\x20]{0,24}?[\x20(](\d\d?)\x20?GB\b"
+_NAMED_MEMORY = (
+    r"(?:\b[RG]TX|\bRX|\bGPU:|\b[2-5]0[5-9]0(?:\x20?Ti)?)\x20?[\w\x20]{0,24}?[\x20(](\d\d?)\x20?GB\b"
+    # After a comma, a larger size is more often the machine's RAM.
+    r"|\b(?:[RG]TX|RX)\x20?\d{3,4}(?:\x20?(?:Ti|Super|XTX?))*,\x20(1?\d|2[0-4])\x20?GB\b"
+)
 _OF_RAM = r"^\W*(?:of\x20)?(?:DDR|RAM|system)"
 _LISTING = r"<BOL>Available devices:"
 # Among the lines that say that there is no GPU.

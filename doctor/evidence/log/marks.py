@@ -1,6 +1,9 @@
 """Lines that rules ask for by name, through `Evidence.shown`. None of them is a fault by itself."""
 
+import re
+
 from doctor.evidence.log import answers, harmless, prose
+from doctor.evidence.log.load_lines import SIZE, bytes_in
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.scan import Hit, Log
 
@@ -23,9 +26,11 @@ _PRINTED = {
     "job-has-a-gpu": (
         r"--gres\W+gpu|--gpus-per-|(?:srun|sbatch|salloc).*(?:--gpus|\x20-G\x20?\d)|SLURM_\w*GPUS|\bngpus=[1-9]"
     ),
+    "pod-has-a-gpu": r"nvidia\.com/gpu\W?:\x20*\W?[1-9]",
     "intel-mac": (
         r"x86_64-apple-darwin|macosx_\w+_x86_64|Darwin x86_64|Metal : .*\bAVX = 1|GPU name:\x20+(?:AMD|Intel)"
     ),
+    "amdvlk": r"\(AMD open-source driver\)",
     "venus": r"Virtio-GPU Venus",
     "linuxbrew": r"\.linuxbrew/(?:Cellar|opt|bin)/o?llama",
     "phone-gpu": r"\bAdreno\b|\bMali-G\d",
@@ -67,6 +72,7 @@ _STATED = {
     "packages-apart": rf"{PACKAGES_APART}|OLLAMA_MODELS:/var/lib/ollama",
     # ollama itself has no SYCL back end.
     "ipex": r"\bipex.llm|ggml_sycl_init|\bSYCL\d\b",
+    "from-source": r"\bgo run \. serve|backend from \S*[/\\]build[/\\]+lib[/\\]+ollama|ollama built from source",
     "gpu-package": r"\bollama-(?:cuda|rocm|vulkan)\b",
     # Hypervisors that give their guests no card unless one is passed through.
     "vm": r"\bVirtualBox\b|\bVMware (?:SVGA|Fusion|Virtual Platform)|\bQXL\b|\bParallels Desktop",
@@ -84,8 +90,15 @@ _IGNORED_BY_PODMAN = r"podman.*--gpus"  # before its version 5
 _CONTEXT_BY_VRAM = r"vram-based default context.*default_num_ctx=\d{5}"
 _SMI_MEMORY = r"\b(\d{4,6})MiB / (\d{4,6})MiB"
 _FULL = 0.92  # of a GPU's memory
+_RESERVE = rf"memory\.gpu_overhead=\W({SIZE})|OLLAMA_GPU_OVERHEAD[=:]\x22?(\d{{1,18}})\b"
+_OLLAMAS_GPUS = (
+    rf"memory\.available=\W\[([\d.\x20GMiB]+)|inference compute.*library=(?:cuda|rocm|vulkan).*total=\W({SIZE})"
+)
 
-PATTERNS = (*_PRINTED.values(), *_STATED.values(), CLUSTER, _GIVEN_GPU, _CONTEXT_BY_VRAM, _SMI_MEMORY)
+PATTERNS = (
+    *(*_PRINTED.values(), *_STATED.values(), CLUSTER, _GIVEN_GPU, _CONTEXT_BY_VRAM, _SMI_MEMORY),
+    *(_RESERVE, _OLLAMAS_GPUS),
+)
 
 
 def marks_in(log: Log) -> dict[str, Hit | None]:
@@ -97,7 +110,17 @@ def marks_in(log: Log) -> dict[str, Hit | None]:
         "context-by-vram": log.last(_CONTEXT_BY_VRAM),
         "gpu-full": next((hit for hit in log[_SMI_MEMORY] if int(hit.groups[0]) > _FULL * int(hit.groups[1])), None),
         "reply": answers.first_reply(log),
+        "all-reserved": _all_reserved(log),
     }
+
+
+def _all_reserved(log: Log) -> Hit | None:
+    """The line by which ollama keeps back more of each GPU's memory than the largest one has."""
+    sizes = [bytes_in(size) for hit in log[_OLLAMAS_GPUS] for size in re.findall(r"[\d.]+ [GM]iB", hit.value)]
+    if not sizes or not (reserve := log.last(_RESERVE)):
+        return None
+    kept = int(reserve.value) if reserve.value.isdecimal() else bytes_in(reserve.value)
+    return reserve if kept > max(sizes) else None
 
 
 def stated(log: Log, pattern: str) -> Hit | None:

@@ -153,6 +153,7 @@ _CPU_BACKEND = (
     r"|device_info:<EOL>\n.*-\x20CPU\x20+:\x20"
 )
 _DISCOVERED = r"inference compute.*library=(?:CUDA|ROCm)"
+_NO_LAYER_PLANNED = r"(?:offload to |msg=offload library=)(?:cuda|rocm).*layers\.offload=0\b"
 _GPU_LISTED = r"inference compute.*library=(cuda|rocm|metal|vulkan|oneapi)"
 _RUNNER = r"msg=\Wstarting (?:llama.server|runner)|msg=subprocess"
 _SPEED = r"(\d{1,9}\.\d{1,9}) ?(?:tokens per second|tokens/s|tok/s|t/s)"
@@ -173,7 +174,7 @@ _PATTERNS = (
     *(_BUILD, _SERVER_VERSION, _CLIENT_VERSION, _COMMAND, _PROGRAM, _MODEL, _VOCABULARY, _ARCHITECTURE, _TORCH),
     *(_NO_TORCH_CUDA, _RUNTIME, _ARCHS, _FEATURES, _GPU_BACKEND, _CPU_BACKEND, _BACKEND_FAILED, _NO_BLAS),
     *(_STARTED_VERSION, _DISCOVERED, _THREADS, _THREADS_ASKED, _INTEGRATED, CARD, _OLLAMAS_PORT, _SERVER_START),
-    *(_BACKEND_NAMED, _BACKEND_LISTED, _GPU_LISTED, _RUNNER, _NAMED_VERSION, _OLLAMAS_INTEGRATED),
+    *(_BACKEND_NAMED, _BACKEND_LISTED, _GPU_LISTED, _RUNNER, _NAMED_VERSION, _OLLAMAS_INTEGRATED, _NO_LAYER_PLANNED),
 )
 QUOTAS = dict.fromkeys((*_PATTERNS, *_FORKS.values(), *(pattern for _, pattern in _APPS)), QUOTA)
 
@@ -302,6 +303,9 @@ def _backends(hits: Sequence[Hit]) -> Fact[frozenset[str]] | None:
 def _loaded(log: Log) -> Fact[frozenset[str]] | None:
     if log[_GPU_BACKEND]:
         return _backends(log[_GPU_BACKEND])
+    if log[_NO_LAYER_PLANNED]:
+        # ollama then starts its runner for the CPU, whatever other libraries it has.
+        return None
     # The old form of the features' line does not name back ends.
     listed = log[_CPU_BACKEND] or [hit for hit in log[_FEATURES] if not hit.groups[2]]
     # ollama's search for GPUs starts a runner without any, too.

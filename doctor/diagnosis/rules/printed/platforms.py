@@ -35,12 +35,15 @@ def reconsidered(leads: Sequence[Lead], evidence: Evidence) -> Sequence[Lead]:
         rules.append(_in_mig)
     if evidence.shown("cluster") and not evidence.shown("job-has-a-gpu", "smi", "dropped", "no-gpu-folder"):
         rules.append(_outside_a_gpu_job)
+    if evidence.shown("pod-has-a-gpu"):
+        rules.append(_in_a_gpu_pod)
     if evidence.shown("nixos"):
         rules.append(_on_nixos)
     if evidence.system == "windows" and evidence.shown("bitsandbytes"):
         rules.append(_made_for_linux)
     if evidence.vendor == "amd":
-        rules += [_rocm_in_wsl, _malformed_override, _wrong_override, _integrated_too, _unserved, _on_ryzen]
+        rules += [_rocm_in_wsl, _unheeded_override, _malformed_override, _wrong_override]
+        rules += [_integrated_too, _unserved, _on_ryzen]
     if evidence.vendor == "intel":
         rules.append(_in_sycl)
     if evidence.probed or not rules:
@@ -97,6 +100,16 @@ def _outside_a_gpu_job(lead: Lead, evidence: Evidence) -> Lead | None:
     return shown_by(instead(lead, "device.hidden", summary, "device.no-job"), evidence, "cluster")
 
 
+def _in_a_gpu_pod(lead: Lead, evidence: Evidence) -> Lead | None:
+    """Some clusters mount the driver's libraries in a folder that only NVIDIA's own images search."""
+    no_platform = evidence.run.app == "vllm" and (lead.advice == "device.none-given" or _finds_none(lead, evidence))
+    if not no_platform or "/usr/local/nvidia/lib" in evidence.machine.env.get("LD_LIBRARY_PATH", ""):
+        return None
+    summary = "The pod has a GPU, and vLLM finds none: most often the driver's libraries are not on its library path."
+    found = replace(instead(lead, "loader.missing-library", summary, "library.in-a-pod"), rivals=("container.no-gpu",))
+    return shown_by(replace(found, blame="machine"), evidence, "pod-has-a-gpu")
+
+
 def _on_nixos(lead: Lead, evidence: Evidence) -> Lead | None:
     """Only a guess gives way: with both versions in the log, error 35 has a surer cause."""
     if lead.id != "driver.too-old" or lead.confidence != "possible":
@@ -137,6 +150,16 @@ def _in_rocm(lead: Lead, evidence: Evidence) -> bool:
     if loaded and "hip" not in loaded.value:
         return False
     return lead.id in _UNEXPLAINED and not re.search(r"vk::|vulkan|DeviceLost", lead.sources[0].text, re.I)
+
+
+def _unheeded_override(lead: Lead, evidence: Evidence) -> Lead | None:
+    """A server of ollama's that has the override does not check the chip, and so never refuses it."""
+    refused = any("amdgpu is not supported" in source.text for source in lead.sources)
+    assigned = any(re.search(rf"{_OVERRIDE}=\W?\d+\.\d+\.\d", source.text) for source in evidence.shown(_OVERRIDE))
+    if not (refused and assigned) or evidence.system == "windows":
+        return None
+    summary = f"ROCm has no code for this GPU, and the {_OVERRIDE} that is set did not reach this server."
+    return shown_by(replace(lead, summary=summary, advice="rocm.unheeded", blame="settings"), evidence, _OVERRIDE)
 
 
 def _malformed_override(lead: Lead, evidence: Evidence) -> Lead | None:

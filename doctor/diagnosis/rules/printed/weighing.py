@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from doctor.diagnosis.rules import placement
+from doctor.diagnosis.rules import placement, stale
 from doctor.diagnosis.rules.leads import Lead, Weigher
 from doctor.diagnosis.rules.printed import (
     builds,
@@ -56,7 +56,7 @@ def together(weighed: Sequence[Weighed], evidence: Evidence) -> Iterator[Lead]:
     # A log that stops tells of a hang only where nothing else went wrong.
     kept = ((sign, lead) for sign, lead in weighed if not (failed and sign.topic == "hang"))
     found = [parts.named(sign, memory.on_the_cpu(sign, lead, evidence), evidence) for sign, lead in kept]
-    found = [memory.filled_by_prompts(lead, evidence) for lead in found]
+    found = [stale.too_old_for_the_model(memory.filled_by_prompts(lead, evidence), evidence) for lead in found]
     found += filter(None, (crashes.backtrace(evidence, failed=failed), builds.unfit(evidence, failed=failed)))
     without_gpu = evidence.run.sees_no_gpu and placement.cpu_share(evidence.run) == 1
     traced = garbage.traced(found, evidence)
