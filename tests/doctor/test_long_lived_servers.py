@@ -102,7 +102,8 @@ def test_a_line_that_is_known_is_not_also_guessed_at():
 
 def test_a_models_words_are_not_guessed_to_be_an_error():
     reply = "The program conforms to the\nrequired `solve()` function signature.\n"
-    assert read(f"ollama run m\n>>> Hi, introduce yourself\n{reply}>>> Send a message (/? for help)\n") == ()
+    (finding,) = read(f"ollama run m\n>>> Hi, introduce yourself\n{reply}>>> Send a message (/? for help)\n")
+    assert finding.severity == "info" and finding.summary.startswith("No failure is in this log.")
 
 
 def test_a_quantisation_that_finished_is_not_a_load_that_was_cut_off():
