@@ -244,6 +244,11 @@ class Evidence(Struct, frozen=True, kw_only=True):
         return self.machine.host.platform.partition("-")[0]
 
     @property
+    def radeons(self) -> list[Fact[Device]]:
+        """AMD's GPUs whose chip is known."""
+        return [gpu for gpu in self.gpus if gpu.value.arch.startswith("gfx")]
+
+    @property
     def vendor(self) -> Vendor | None:
         """Whose GPU matters most here. Intel's and AMD's are often only the graphics beside another's card."""
         present = {gpu.value.vendor for gpu in self.gpus}

@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from doctor.diagnosis.rules import ollama
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.evidence.known import App, Evidence
+from doctor.evidence.known import App, Evidence, Fact
 from doctor.evidence.source import Source
 from feed.hardware import lookup
+from feed.hardware.device import Device
 
 # The chips that the usual ROCm builds of PyTorch and ollama leave out.
 UNSERVED = re.compile(r"gfx(?:8..|90[29c]|101.|103[1-7]|1103)")
 PLAIN_INSTALL = "it was built without a GPU back end, as by a plain `pip install`"
-_BEFORE_VOLTA = re.compile(r"sm_[56]\d")
 _NO_DRIVER = "its back end does not reach the driver, or is for another maker's GPU"
 _BY_APP: dict[App | None, str] = {
     "ollama": "its libraries for the GPU are missing, or the driver is too old or was not ready",
@@ -117,7 +117,7 @@ def integrated_left_out(evidence: Evidence) -> Reason | None:
     if run.app != "ollama" or not own or evidence.shown("card", "igpu-on") or evidence.vendor == "nvidia":
         return None
     # AMD's driver gives a card that it does not know the same plain name.
-    if any(not lookup.about(gpu.value.arch).integrated for gpu in evidence.gpus if gpu.value.arch.startswith("gfx")):
+    if any(not lookup.about(gpu.value.arch).integrated for gpu in evidence.radeons):
         return None
     if run.gpu_listed or not (evidence.shown("igpu-off") or ollama.is_strict(run)):
         return None
@@ -134,18 +134,23 @@ def _packaged(evidence: Evidence) -> Reason | None:
     return Reason("this is the distribution's plain package, which has no GPU libraries", system)
 
 
+def unserved_chip(evidence: Evidence) -> Fact[Device] | None:
+    """The first Radeon, if ROCm leaves out every one."""
+    radeons = evidence.radeons
+    return radeons[0] if radeons and all(UNSERVED.fullmatch(gpu.value.arch) for gpu in radeons) else None
+
+
 def unserved(evidence: Evidence) -> Reason | None:
     """Every Radeon is one that ROCm leaves out, and no override passes it off as another."""
-    radeons = [gpu for gpu in evidence.gpus if gpu.value.arch.startswith("gfx")]
-    if evidence.vendor != "amd" or not radeons or not all(UNSERVED.fullmatch(gpu.value.arch) for gpu in radeons):
+    if evidence.vendor != "amd" or not (chip := unserved_chip(evidence)):
         return None
     if "HSA_OVERRIDE_GFX_VERSION" in evidence.machine.env and evidence.system != "windows":
         return None
-    return Reason(f"its ROCm has no code for this Radeon ({radeons[0].value.arch})", cite(radeons[0]))
+    return Reason(f"its ROCm has no code for this Radeon ({chip.value.arch})", cite(chip))
 
 
 def _of_a_radeon(evidence: Evidence) -> Reason:
-    radeons = [gpu.value.arch for gpu in evidence.gpus if gpu.value.arch.startswith("gfx")]
+    radeons = [gpu.value.arch for gpu in evidence.radeons]
     if evidence.run.app == "ollama" and radeons and all(lookup.about(arch).integrated for arch in radeons):
         return Reason("it passes over integrated graphics, or its ROCm does not serve this chip or suit the driver")
     either = "ROCm does not serve this Radeon, or the build's ROCm libraries are missing or do not suit the driver"
@@ -156,7 +161,7 @@ def _of_ollamas_cuda(evidence: Evidence) -> Reason:
     driver = evidence.shown("smi", "driver")[:1]
     if evidence.machine.host.wsl:
         return Reason("the server does not reach the Windows driver's libraries in /usr/lib/wsl/lib, or lacks its own")
-    if not driver and ollama.is_strict(evidence.run) and _has_an_old_card(evidence):
+    if not driver and ollama.is_strict(evidence.run) and ollama.has_an_old_card(evidence):
         return Reason("the driver is older than the 570 that this version needs for so old a card")
     if evidence.system == "windows":
         old = "" if driver else ", or the driver is too old for them"
@@ -167,12 +172,8 @@ def _of_ollamas_cuda(evidence: Evidence) -> Reason:
     return Reason("the driver is missing or was not ready when the server started, or its CUDA libraries are missing")
 
 
-def _has_an_old_card(evidence: Evidence) -> bool:
-    return any(_BEFORE_VOLTA.fullmatch(gpu.value.arch) for gpu in evidence.gpus)
-
-
 def _of_lm_studio(evidence: Evidence) -> Reason | None:
-    if (runtime := evidence.shown("cuda-12-runtime")) and _has_an_old_card(evidence):
+    if (runtime := evidence.shown("cuda-12-runtime")) and ollama.has_an_old_card(evidence):
         return Reason("its CUDA 12 runtime is selected, which leaves out so old a card", runtime, "runtime.plain-cuda")
     if evidence.system == "macos":
         return Reason("its runtimes were damaged in an update")

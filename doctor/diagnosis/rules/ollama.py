@@ -47,9 +47,13 @@ def is_strict(run: Run) -> bool:
     return bool(minor and int(minor[1]) >= _STRICT_SINCE)
 
 
+def has_an_old_card(evidence: Evidence) -> bool:
+    """A Maxwell or a Pascal."""
+    return any(re.fullmatch(r"sm_[56]\d", gpu.value.arch) for gpu in evidence.gpus)
+
+
 def _driver_too_old(evidence: Evidence) -> bool:
     have = facts.cuda_version(evidence.machine)
     if not (have and is_strict(evidence.run)) or evidence.machine.host.jetson:
         return False
-    before_volta = any(re.fullmatch(r"sm_[56]\d", gpu.value.arch) for gpu in evidence.gpus)
-    return have < (_LEAST_CUDA_BEFORE_VOLTA if before_volta else _LEAST_CUDA)
+    return have < (_LEAST_CUDA_BEFORE_VOLTA if has_an_old_card(evidence) else _LEAST_CUDA)

@@ -5,6 +5,7 @@ import re
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
+from doctor.diagnosis.rules.placement import LONG_CONTEXT
 from doctor.evidence.known import Evidence, Fact, Run
 from doctor.evidence.source import Source
 from feed.base.text import size
@@ -15,7 +16,6 @@ _WIDE = re.compile(r"\db\b[\w.-]*?[-_.](?:q(8)_[0k]|b?fp?(16))(?![a-z\d])", re.I
 _NARROW = re.compile(r"[-_.]i?q[1-6]_", re.I)
 _MOST_OF_A_CARD, _LITTLE_OF_A_CARD = 0.5, 0.2
 _FITTING_PACE = 30  # tokens a second
-_SHORT_CONTEXT = 8192  # tokens
 _SMALL_CARD = 9_000_000_000  # bytes
 _ASKS_FOR_ALL = {
     "cpu.not-asked": "cpu.too-large",
@@ -60,7 +60,7 @@ def leaves_room(run: Run) -> tuple[Source, ...]:
     """The lines by which the weights take a small part of what is free, where no long context is shown."""
     weights = run.model_bytes or (None if run.gpu_bytes and run.gpu_bytes.value else run.cpu_bytes)
     weights, free = weights or _weights_by_name(run), run.vram_free
-    if not (weights and free) or (run.context and run.context.value > _SHORT_CONTEXT):
+    if not (weights and free) or (run.context and run.context.value > LONG_CONTEXT):
         return ()
     return cite(weights, free) if weights.value < _LITTLE_OF_A_CARD * free.value else ()
 

@@ -10,7 +10,7 @@ from feed.base.text import size
 _HELD = 0.25  # of the GPU's memory; a desktop takes less
 _LEAST_HELD = 2_000_000_000  # bytes
 _NEXT_TO_NOTHING = 1_000_000_000  # bytes; any card has more
-_LONG_CONTEXT = 8192  # tokens
+LONG_CONTEXT = 8192  # tokens
 HUGE_CONTEXT = 32768  # tokens
 LEAST_EXPERTS = 3_000_000_000  # bytes; the embeddings, which always stay on the CPU, weigh less
 OF_THE_GPU = ("driver.", "device.", "rocm.", "loader.", "container.", "wsl.")  # how the ids of such faults start
@@ -90,7 +90,7 @@ def why_it_does_not_fit(run: Run, lead: Lead) -> Lead:
         return because("partial.held", why, run.vram_free.source)
     cache = f", whose cache takes {size(run.kv_bytes.value)}" if run.kv_bytes else ""
     context = f"a context of {run.context.value} tokens{cache}" if run.context else f"a long context{cache}"
-    long = bool(run.context and run.context.value > _LONG_CONTEXT)
+    long = bool(run.context and run.context.value > LONG_CONTEXT)
     long |= bool(run.kv_bytes and room and run.kv_bytes.value > _HELD * room.value)
     if overfills(run):
         sizes = f" ({size(_weights(run))}, for {size(room.value)})" if room else ""

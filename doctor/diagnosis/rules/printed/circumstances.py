@@ -100,7 +100,7 @@ def seen(evidence: Evidence, topic: str) -> Sighting | None:
 
 _CIRCUMSTANCES = (
     *("small-board", "old-cpu", "ram-size", "model-size", "musl", "large-pages"),
-    *("go-frame", "step", "foreign-model", "long-prompt", "default-layers"),
+    *("go-frame", "step", "foreign-model", "long-prompt", "default-layers", "drafting"),
 )
 """The topics of signs that are no fault, and only help to explain one."""
 TOPICS: dict[str, Weigher] = dict.fromkeys(_CIRCUMSTANCES, lambda *_: None)

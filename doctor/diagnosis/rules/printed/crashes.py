@@ -231,7 +231,6 @@ TOPICS: dict[str, Weigher] = {
     "back-end-died": _back_end_died,
     "unless-it-failed": _unless_it_failed,
     "unexplained-end": _unexplained_end,
-    "drafting": lambda *_: None,
     "endless": _endless,
     "in-a-load": _in_a_load,
     "of-a-client": _of_a_client,

@@ -10,7 +10,6 @@ from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.evidence.known import Evidence, Fact, Flaw, Option
 from doctor.evidence.signs import Depth, Spoiler
 from doctor.evidence.source import Source
-from feed.hardware.device import Device
 
 _GARBAGE = Lead("engine.wrong-result", Depth.CRASH, "possible", "", rivals=("model.corrupt", "kernel.wrong-result"))
 _OPTIONS: dict[Option, str] = {
@@ -114,7 +113,7 @@ def _suspect(shown: tuple[Source, ...], evidence: Evidence) -> Lead:
     intel = evidence.shown("intel-mac")
     if backend == "Metal" and (intel or evidence.vendor in ("amd", "intel")):
         return because("the Metal back end computes wrongly on an Intel Mac", "garbage.intel-mac", *sources, *intel)
-    if backend.startswith("ROCm") and evidence.shown("rocm") and (chip := _unserved_chip(evidence)):
+    if backend.startswith("ROCm") and evidence.shown("rocm") and (chip := likeliest.unserved_chip(evidence)):
         why = f"ROCm does not serve this Radeon ({chip.value.arch}), and the code that it runs there computes wrongly"
         return because(why, "garbage.unserved", chip.source)
     why = f"this version's {backend} back end computes" if backend else "this version of the engine computes"
@@ -130,11 +129,6 @@ def _miscompiling(evidence: Evidence) -> Source | None:
     if not toolkit or toolkit.value != _MISCOMPILING_CUDA or run.app not in ("llama.cpp", "llama-cpp-python"):
         return None
     return None if run.model and _NO_IQ_WEIGHTS.search(run.model.value) else toolkit.source
-
-
-def _unserved_chip(evidence: Evidence) -> Fact[Device] | None:
-    radeons = [gpu for gpu in evidence.gpus if gpu.value.arch.startswith("gfx")]
-    return radeons[0] if radeons and all(likeliest.UNSERVED.fullmatch(gpu.value.arch) for gpu in radeons) else None
 
 
 def _before_a_fault(garbage: Lead, others: Sequence[Lead]) -> Lead:

@@ -140,10 +140,6 @@ def _in_sycl(lead: Lead, evidence: Evidence) -> Lead | None:
     return replace(lead, advice="driver.sycl-crash")
 
 
-def radeons_in(evidence: Evidence) -> list[Fact[Device]]:
-    return [gpu for gpu in evidence.gpus if gpu.value.arch.startswith("gfx")]
-
-
 def _in_rocm(lead: Lead, evidence: Evidence) -> bool:
     """An unexplained failure, and not Vulkan's."""
     loaded = evidence.run.backends_loaded
@@ -180,7 +176,7 @@ def _wrong_override(lead: Lead, evidence: Evidence) -> Lead | None:
     major, minor, step = map(int, numbers.groups())
     claimed = lookup.gfx_name(major * 10000 + minor * 100 + step)
     kin = {claimed, *(chip for family in GFX_GENERICS.values() if claimed in family for chip in family)}
-    radeons = radeons_in(evidence)
+    radeons = evidence.radeons
     cards = [gpu for gpu in radeons if not lookup.about(gpu.value.arch).integrated] or radeons
     if stranger := next((gpu for gpu in cards if gpu.value.arch not in kin), None):
         summary = f"{_OVERRIDE}={value} makes ROCm run {claimed} code on a {stranger.value.arch} GPU, which cannot."
@@ -193,7 +189,7 @@ def _wrong_override(lead: Lead, evidence: Evidence) -> Lead | None:
 
 
 def _integrated_too(lead: Lead, evidence: Evidence) -> Lead | None:
-    listed = [gpu for gpu in radeons_in(evidence) if re.search(r"Device \d+: ", gpu.source.text)]
+    listed = [gpu for gpu in evidence.radeons if re.search(r"Device \d+: ", gpu.source.text)]
     integrated = [gpu for gpu in listed if lookup.about(gpu.value.arch).integrated]
     if not (0 < len(integrated) < len(listed) and _in_rocm(lead, evidence)):
         return None
@@ -204,7 +200,7 @@ def _integrated_too(lead: Lead, evidence: Evidence) -> Lead | None:
 
 def _crashes_on(chips: re.Pattern[str], lead: Lead, evidence: Evidence) -> list[Fact[Device]]:
     """The Radeons, if all are such chips and ROCm crashes on them without a word."""
-    radeons = radeons_in(evidence)
+    radeons = evidence.radeons
     crashed = lead.depth == Depth.CRASH or (lead.id == "driver.crash" and evidence.crash)
     if not (crashed and evidence.shown("rocm") and _in_rocm(lead, evidence)):
         return []

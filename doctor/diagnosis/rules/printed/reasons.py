@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from doctor.diagnosis.rules import fallback
 from doctor.diagnosis.rules.leads import Lead
 from doctor.diagnosis.rules.printed.no_gpu import served_radeons
-from doctor.diagnosis.rules.printed.platforms import RYZEN_AI, instead, radeons_in, shown_by
+from doctor.diagnosis.rules.printed.platforms import RYZEN_AI, instead, shown_by
 from doctor.evidence.known import Evidence
 
 _BEFORE_MAXWELL = re.compile(r"sm_[23].")
@@ -47,7 +47,7 @@ def _dropped(lead: Lead, evidence: Evidence) -> Lead | None:
     dropped = evidence.shown("dropped")
     if not dropped or evidence.vendor not in ("amd", "nvidia") or evidence.run.gpu_listed:
         return None
-    lead, radeons = replace(lead.citing(*dropped), rivals=()), radeons_in(evidence)
+    lead, radeons = replace(lead.citing(*dropped), rivals=()), evidence.radeons
     if evidence.vendor == "nvidia":
         summary = (
             "CUDA fails as ollama tries the GPU, so it runs on the CPU. Most often the driver is too old for its "
