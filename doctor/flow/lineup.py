@@ -15,6 +15,7 @@ from doctor.flow.proving import Proven, require_loadable
 from doctor.flow.readiness import require_intact
 from doctor.flow.recommending import best_for
 from doctor.flow.request import Listening
+from doctor.flow.room import no_room_beside
 from doctor.flow.sharing import idle, require_fit, require_router, shares_of
 from engine.adapters.base import Demand
 from engine.install import paths
@@ -44,7 +45,8 @@ def run_add(
     view.show(Started("select", f"Looking up {spec}"))
     proven, machine = _installed(live, view)
     _require_flags(proven, flags, running)
-    best, tick = best_for(proven.candidate, machine, Wish.of(context, flags)), progress(view, "select")
+    no_room = no_room_beside([proven.candidate], Store(home()))
+    best, tick = best_for(proven.candidate, machine, Wish.of(context, flags), no_room), progress(view, "select")
     model = with_wanted_projector(refine(resolve(spec, None, tick, best), tick), flags)
     model = with_usable_projector(model, proven.candidate.offer.package)
     if name is None:

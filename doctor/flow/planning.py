@@ -14,6 +14,7 @@ from doctor.flow.obtaining import with_usable_projector, with_wanted_projector
 from doctor.flow.plan import Plan
 from doctor.flow.recommending import best_for, recommendation
 from doctor.flow.request import Request
+from doctor.flow.room import engine_cost, engines_copy, no_room_beside, together
 from doctor.flow.trusting import at_hand
 from engine.adapters.registry import adapter_named
 from engine.install.state import State
@@ -25,12 +26,10 @@ from engine.models.model import Model
 from engine.models.resolve import from_cache, refine, resolve
 from feed.base.disk import require_space
 from feed.base.failures import BadInput, Failure, Untrusted
-from feed.base.files import home
 from feed.base.findings import Finding, Fix
 from feed.catalog.engines import same_name
 from feed.catalog.packages import Offer
 from feed.match.selection import Candidate, Selection
-from feed.net.download import missing_bytes
 from feed.sources.local import local_offer
 from feed.sources.shelf import Shelf, feed_shelf, source_shelf
 from feed.sources.spec import offers_from
@@ -43,7 +42,7 @@ def make_plan(request: Request, machine: Machine, state: State, store: Store, vi
     shelf = _shelf(request, machine, state, store, view)
     request = _with_family(request, shelf.offers, machine, state, view)
     request, selection = _with_cpu_consent(request, shelf, machine, view)
-    model, passed_over = _model(request, selection, machine, view)
+    model, passed_over = _model(request, selection, machine, store, view)
     plan = _plan(request, shelf, machine, model, store, view)
     if model and model.estimated and not request.dry_run:
         # The catalog's figures have refused what cannot fit. The real files now settle the rest.
@@ -150,13 +149,16 @@ def _with_cpu_consent(request: Request, shelf: Shelf, machine: Machine, view: Vi
     return request, selection
 
 
-def _model(request: Request, selection: Selection, machine: Machine, view: View) -> tuple[Model | None, str | None]:
+def _model(
+    request: Request, selection: Selection, machine: Machine, store: Store, view: View
+) -> tuple[Model | None, str | None]:
     """The model that is named or chosen, and why a better one was passed over."""
     if request.kept_model:
         return request.kept_model, None
+    no_room = no_room_beside(selection.candidates, store)
     if request.model:
         # With --engine-only, a named model still rules out the builds that could not load it.
-        best = best_for(selection.candidates[0], machine, request.wish)
+        best = best_for(selection.candidates[0], machine, request.wish, no_room)
         return resolve(request.model, request.family, progress(view, "select"), best), None
     if request.engine_only or request.family is None:
         return None, None
@@ -166,7 +168,7 @@ def _model(request: Request, selection: Selection, machine: Machine, view: View)
             f"A package serves {request.family}, but no feed lists models of that family.",
             "Name one with --model, or install the engine alone with --engine-only.",
         )
-    advised = recommendation(request.family, selection.candidates, machine, request.wish)
+    advised = recommendation(request.family, selection.candidates, machine, request.wish, no_room)
     chosen = view.choose_model(advised.choices)
     took_advice = any(choice.recommended and choice.model == chosen for choice in advised.choices)
     return from_cache(chosen), advised.passed_over if took_advice else None
@@ -185,17 +187,12 @@ def _costed(selection: Selection, model: Model | None, request: Request, machine
     candidate = selection.candidates[0]
     offer = candidate.offer
     model = model and with_usable_projector(model, offer.package)
-    engine_space = store.needed_space(offer)
-    download = missing_bytes(offer, store.cache) if engine_space else 0
-    for supplement in store.missing_supplements(offer, candidate.supplements):
-        missing = missing_bytes(supplement.offer, store.cache)
-        download, engine_space = download + missing, engine_space + missing + supplement.unpacked_size
-    disk = fetch.needed_space(model) if model else {}
-    adapter = adapter_named(offer.package.engine)
-    if model and (own := adapter.own_disk(model, offer.package.version)):
-        disk[home() / "engine-data"] = own
-    if engine_space:
-        disk[store.root] = disk.get(store.root, 0) + engine_space
+    cost = engine_cost(candidate, store)
+    disk = (
+        together(fetch.needed_space(model), engines_copy(offer.package, model), cost.disk)
+        if model
+        else together(cost.disk)
+    )
     require_space("This", disk)
     memory = memory_for(candidate, model, machine, request.wish) if model else None
     return Plan(
@@ -203,8 +200,8 @@ def _costed(selection: Selection, model: Model | None, request: Request, machine
         family=request.family or (model.family if model else None),
         model=model,
         memory=memory,
-        flags=planned_flags(adapter, memory) if memory else (),
-        engine_download=download,
+        flags=planned_flags(adapter_named(offer.package.engine), memory) if memory else (),
+        engine_download=cost.download,
         model_download=fetch.missing_bytes(model) if model else 0,
         disk=disk,
     )

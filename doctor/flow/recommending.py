@@ -11,7 +11,7 @@ from doctor.flow.machine import Machine
 from doctor.flow.memory import Wish, build_of
 from engine.adapters.registry import adapter_named
 from engine.models.catalog.families import known_families
-from engine.models.choose import Accept, Choice, best_file, choices
+from engine.models.choose import Accept, Choice, NoRoom, any_disk, best_file, choices
 from engine.models.model import Model
 from engine.models.resolve import Best
 from feed.base.findings import errors
@@ -25,10 +25,12 @@ class Recommendation(Struct, frozen=True):
     """The model that a newer engine would have got, and why it is not offered."""
 
 
-def recommendation(family: str, candidates: Sequence[Candidate], machine: Machine, wish: Wish) -> Recommendation:
+def recommendation(
+    family: str, candidates: Sequence[Candidate], machine: Machine, wish: Wish, no_room: NoRoom = any_disk
+) -> Recommendation:
     """The most capable model that runs well on any of the engines. No model pulls the choice from a GPU to the CPU."""
     peers = [each for each in candidates if bool(each.gpus) == bool(candidates[0].gpus)]
-    listing = partial(_choices, family, machine, wish)
+    listing = partial(_choices, family, machine, wish, no_room)
     # An engine that only might load a model counts where none is known to load any.
     telling = filter(_tells_what_it_loads, peers)
     lists = [listed for each in telling if (listed := listing(each, partial(_is_known_to_load, each)))]
@@ -50,17 +52,19 @@ def recommendation(family: str, candidates: Sequence[Candidate], machine: Machin
     return Recommendation(merged, _why_passed_over(wished, peers))
 
 
-def best_for(candidate: Candidate, machine: Machine, wish: Wish) -> Best:
+def best_for(candidate: Candidate, machine: Machine, wish: Wish, no_room: NoRoom = any_disk) -> Best:
     """How to choose among a repository's files for this engine and machine."""
     adapter = adapter_named(candidate.offer.package.engine)
     wanted, build = wish.wanted(adapter), build_of(adapter, candidate, machine)
-    return partial(best_file, target=machine.target_for(candidate), wanted=wanted, build=build)
+    return partial(best_file, target=machine.target_for(candidate), wanted=wanted, build=build, no_room=no_room)
 
 
-def _choices(family: str, machine: Machine, wish: Wish, candidate: Candidate, accept: Accept) -> tuple[Choice, ...]:
+def _choices(
+    family: str, machine: Machine, wish: Wish, no_room: NoRoom, candidate: Candidate, accept: Accept
+) -> tuple[Choice, ...]:
     adapter = adapter_named(candidate.offer.package.engine)
     wanted, build = wish.wanted(adapter), build_of(adapter, candidate, machine)
-    return choices(family, machine.target_for(candidate), accept=accept, wanted=wanted, build=build)
+    return choices(family, machine.target_for(candidate), accept=accept, wanted=wanted, build=build, no_room=no_room)
 
 
 def _tells_what_it_loads(candidate: Candidate) -> bool:

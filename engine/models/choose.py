@@ -7,15 +7,13 @@ from msgspec.structs import replace
 
 from engine.models.catalog.families import known_families
 from engine.models.gguf import names
-from engine.models.hub import cache
 from engine.models.hub.files import usual_first
 from engine.models.memory.job import Build, Companions, Job
 from engine.models.memory.plan import MemoryPlan, plan_job
 from engine.models.memory.pools import usable_ram
 from engine.models.memory.settings import Settings
 from engine.models.model import Model
-from feed.base.disk import free_space, no_room
-from feed.base.findings import errors
+from feed.base.findings import Finding, errors
 from feed.hardware.target import Target
 
 QUICK = 15
@@ -29,6 +27,12 @@ UNKNOWN_GPU_VRAM = 8_000_000_000
 _NOTHING_CHOSEN, _CURRENT = Settings(), Build()
 
 Accept = Callable[[Model], bool]
+NoRoom = Callable[[Model], Finding | None]
+"""Why the disk cannot take a model."""
+
+
+def any_disk(_: Model) -> None:
+    """For a machine whose disk is not looked at."""
 
 
 class Choice(Struct, frozen=True):
@@ -48,12 +52,11 @@ def choices(
     accept: Accept = lambda _: True,
     wanted: Settings = _NOTHING_CHOSEN,
     build: Build = _CURRENT,
-    free_disk: int | None = None,
+    no_room: NoRoom = any_disk,
 ) -> tuple[Choice, ...]:
-    """The models that `accept` allows, least capable first. Needs no network; `free_disk` is the cache's by default."""
-    room = free_space(cache.root()) if free_disk is None else free_disk
+    """The models that `accept` allows, least capable first. Needs no network."""
     planned = [
-        (model, _with_disk(model, _plan(model, target, wanted, build), room))
+        (model, _with_disk(_plan(model, target, wanted, build), no_room(model)))
         for model in known_families().named(family).models
         if accept(model)
     ]
@@ -62,14 +65,17 @@ def choices(
 
 
 def best_file(
-    models: Sequence[Model], target: Target, wanted: Settings = _NOTHING_CHOSEN, build: Build = _CURRENT
+    models: Sequence[Model],
+    target: Target,
+    wanted: Settings = _NOTHING_CHOSEN,
+    build: Build = _CURRENT,
+    no_room: NoRoom = any_disk,
 ) -> Model | None:
     """The best of one model's quantisations for this machine. None where none fits."""
-    room = free_space(cache.root())
     fitting = []
     for model in sorted(models, key=lambda model: model.size):
         its_plan = _plan(model, target, wanted, build)
-        if not errors((its_plan if model.path else _with_disk(model, its_plan, room)).findings):
+        if not (errors(its_plan.findings) or no_room(model)):
             fitting.append((model, its_plan))
     # Sixteen bits answer no better than eight.
     fitting = [(model, its_plan) for model, its_plan in fitting if names.bits_of(model.file_name) <= 8] or fitting
@@ -86,12 +92,10 @@ def _plan(model: Model, target: Target, wanted: Settings, build: Build) -> Memor
     return plan_job(Job(model, target, build, Companions(projector=model.projector_size)), wanted)
 
 
-def _with_disk(model: Model, its_plan: MemoryPlan, room: int) -> MemoryPlan:
-    """What the cache holds of its repository counts as room, so that a half-done download is chosen again."""
-    if model.size <= room or model.size <= room + cache.used_space(str(model.repo)):
+def _with_disk(its_plan: MemoryPlan, lack: Finding | None) -> MemoryPlan:
+    if lack is None:
         return its_plan
-    finding = no_room(model.title, {cache.root(): model.size}, room).finding
-    return replace(its_plan, summary=f"{its_plan.summary}; no room on disk", findings=(*its_plan.findings, finding))
+    return replace(its_plan, summary=f"{its_plan.summary}; no room on disk", findings=(*its_plan.findings, lack))
 
 
 def _best(planned: list[tuple[Model, MemoryPlan]], target: Target) -> Model:

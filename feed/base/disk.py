@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from feed.base.failures import Failure
+from feed.base.findings import Finding, Fix
 from feed.base.text import size
 
 
@@ -16,22 +17,25 @@ def free_space(place: Path) -> int:
 
 
 def require_space(what: str, needs: Mapping[Path, int]) -> None:
-    """Refuse unless each folder has room for its bytes. Folders on one disk share its room."""
+    if lack := lack_of_space(what, needs):
+        raise Failure.of(lack)
+
+
+def lack_of_space(what: str, needs: Mapping[Path, int]) -> Finding | None:
+    """None if each folder has room for its bytes. Folders on one disk share its room."""
     by_disk: dict[int, dict[Path, int]] = {}
     for folder, count in needs.items():
         by_disk.setdefault(_nearest_existing(folder).stat().st_dev, {})[folder] = count
     for shared in by_disk.values():
         if sum(shared.values()) > (free := free_space(next(iter(shared)))):
-            raise no_room(what, shared, free)
-
-
-def no_room(what: str, needs: Mapping[Path, int], free: int) -> Failure:
-    return Failure(
-        "memory.disk",
-        f"{what} needs {size(sum(needs.values()))} of disk, and {size(free)} is free.",
-        "Free some space, choose a smaller model, or point HF_HOME and DOCTOR_HOME at a larger disk.",
-        [f"{size(count)} in {folder}" for folder, count in needs.items()],
-    )
+            return Finding(
+                "memory.disk",
+                "error",
+                f"{what} needs {size(sum(shared.values()))} of disk, and {size(free)} is free.",
+                evidence=tuple(f"{size(count)} in {folder}" for folder, count in shared.items()),
+                fix=Fix("Free some space, choose a smaller model, or point HF_HOME and DOCTOR_HOME at a larger disk."),
+            )
+    return None
 
 
 def require_executable(place: Path) -> None:

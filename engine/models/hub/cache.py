@@ -11,6 +11,7 @@ from engine.models.model import HubFile
 from feed.base.files import rename, write_atomically
 from feed.base.hashes import has_hash, read_receipt
 from feed.base.progress import Progress
+from feed.net.transfer import partial_path
 
 
 def root() -> Path:
@@ -38,9 +39,13 @@ def git_id(text: str | None) -> str | None:
     return text if text and re.fullmatch("[0-9a-f]{40}", text) else None
 
 
-def used_space(repo: str) -> int:
-    """By finished and unfinished downloads."""
-    return sum(path.stat().st_size for path in folder(repo).rglob("*") if path.is_file() and not path.is_symlink())
+def used_space(repo: str, quant: str) -> int:
+    """By this model's finished shards, and by all unfinished downloads, whose names do not tell their model."""
+    paths = set(folder(repo).glob(str(partial_path(Path("blobs/*")))))
+    for snapshot in folder(repo).glob("snapshots/*"):
+        for first in names.matching(local.gguf_names(snapshot), quant):
+            paths |= {(snapshot / name).resolve() for name in names.shard_names(first)}
+    return sum(path.stat().st_size for path in paths if path.is_file())
 
 
 def snapshot_path(repo: str, revision: str, file: HubFile) -> Path:

@@ -10,8 +10,10 @@ from doctor.flow.request import Request
 from engine.install.state import State
 from engine.install.store import Store
 from feed.hardware.target import Target
+from tests.support.disks import mounting
 from tests.support.lab import stage
 from tests.support.offers import machine
+from tests.support.views import Unattended
 
 CURRENT = "deepseek-v4-flash-0731:ud-iq2_xxs"
 RAM_SPEED = 57 * 10**9
@@ -22,8 +24,7 @@ def dry_run(cli, upstream, tmp_path, doctor_home):
     """On a simulated machine whose model cache is on an empty disk of 1 TB, and whose RAM has a known speed."""
     upstream.publish()
     disk = tmp_path / "disk"
-    disk.mkdir()
-    roomy = ["sh", "-c", 'mount -t tmpfs -o size=1T none "$0" && exec "$@"', disk]
+    roomy = mounting(disk, "1T")
 
     def run(**described):
         # The choice goes by expected speed, and a fresh reading would be that of the busy machine under the tests.
@@ -61,20 +62,11 @@ def test_with_wsl2s_default_share_of_ram_it_is_told_why_it_gets_an_old_model(dry
     assert "DeepSeek V4 Flash" in plan["passed_over"] and ".wslconfig" in plan["passed_over"]
 
 
-class Unattended:
-    def show(self, event):
-        pass
-
-    def choose_model(self, choices):
-        return next(choice.model for choice in choices if choice.recommended)
-
-
 @pytest.mark.parametrize(("card", "gib"), [("RTX 4090 24G", 128), ("RTX 5070 Ti 16G", 112)], ids=["case 3", "case 1b"])
 def test_windows_gets_v4_flash_on_a_signed_cuda_build_that_knows_it(upstream, doctor_home, monkeypatch, card, gib):
     """The step of `setup` that follows the probe, which needs Windows itself."""
     upstream.publish()
-    for module in ("feed.base.disk", "engine.models.choose"):
-        monkeypatch.setattr(f"{module}.free_space", lambda _: 10**12)
+    monkeypatch.setattr("feed.base.disk.free_space", lambda _: 10**12)
     target = machine(card, driver="595.79", platform="windows-x86_64", ram=gib << 30)
     windows = Machine(env={}, target=target, has_gpu=True, faults=())
     plan = make_plan(Request(family="deepseek", dry_run=True), windows, State(), Store(doctor_home), Unattended())

@@ -26,12 +26,6 @@ GEMMA_4 = next(model for model in MODELS.values() if model.id.startswith("gemma-
 KEY = Listening(api_key="secret")
 
 
-@pytest.fixture(autouse=True)
-def empty_model_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
-    monkeypatch.setattr("engine.models.choose.free_space", lambda _: 10**12)
-
-
 def computer(*gpus, gigabytes=32, **more):
     target = machine(*gpus, driver="580" if gpus else None, ram=gigabytes * 2**30, **more)
     return Machine(env={}, target=target, has_gpu=bool(gpus), faults=())

@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from engine.models.gguf.writer import held, write_gguf
+from tests.support.disks import own_disk
 from tests.support.hub import Hub
 from tests.support.lab import stand_in_driver
 from tests.support.models import FAMILIES
@@ -244,7 +245,9 @@ def test_an_architecture_that_the_binaries_never_mention_is_refused_before_the_m
 
 def test_no_model_is_recommended_that_the_best_engine_cannot_load(cli, tmp_path):
     roomy = stand_in_driver(tmp_path, [{"card": "sm_90", "total_mib": 140_000, "free_mib": 140_000}])
-    report = cli("setup", "--family", "deepseek", "--dry-run", "--json", env=roomy).json
+    disk = tmp_path / "disk"
+    env = roomy | {"HF_HUB_CACHE": str(disk)}
+    report = cli("setup", "--family", "deepseek", "--dry-run", "--json", env=env, prefix=own_disk(disk, "1T")).json
     assert (report["selected"]["engine"], "v4" in report["plan"]["model"]["id"]) == ("llama.cpp", False)
 
 

@@ -37,8 +37,7 @@ LISTING = {name: HubFile(name, int(count * 1e9)) for name, count in GIGABYTES.it
 
 
 @pytest.mark.parametrize(("vram", "quant"), [(79, "Q8_0"), (31, "Q6_K"), (23, "Q4_K_M"), (15, "UD-IQ2_M")])
-def test_the_best_file_that_fits_is_chosen_and_never_a_draft(tmp_path, monkeypatch, vram, quant):
-    monkeypatch.setattr("engine.models.choose.free_space", lambda _: 10**12)
+def test_the_best_file_that_fits_is_chosen_and_never_a_draft(tmp_path, vram, quant):
     sparse.dense_32b(tmp_path / "m.gguf")
     sample = replace(local_model(tmp_path / "m.gguf"), path=None, repo="a/M-GGUF")
     offered = [lookup._like(sample, name, LISTING) for name in files.models_in("a/M-GGUF", LISTING)]

@@ -92,7 +92,7 @@ def test_an_integrated_gpu_is_told_to_map_a_model_with_tables():
     ],
 )
 def test_common_machines_get_current_models(name, card, gib, expected):
-    assert recommend(name, machine(card, ram=gib << 30), free_disk=10**12).id == expected
+    assert recommend(name, machine(card, ram=gib << 30)).id == expected
 
 
 def test_whoever_has_the_file_that_an_id_once_meant_keeps_it(tmp_path, monkeypatch):

@@ -10,12 +10,12 @@ from engine.models.memory.plan import plan
 from engine.models.memory.pools import usable_ram
 from engine.models.model import Model
 from feed.base.failures import BadInput
+from feed.base.findings import Finding
 from feed.hardware.device import Device
 from feed.hardware.target import Target
 from tests.support.models import FAMILIES, MODELS, recommend
 
 GIB = 1 << 30
-ROOMY_DISK = 10**13
 
 
 def machine(ram, *vram, **facts):
@@ -29,7 +29,7 @@ def test_an_84_gb_moe_model_runs_on_a_16_gb_card_with_its_experts_in_112_gb_of_r
     assert 84e9 < planned.weights < 84 * GIB
     assert (planned.kind, planned.gpu_layers, planned.findings) == ("experts-on-cpu", 43, ())
     assert 36 <= planned.cpu_expert_layers <= 43
-    assert recommend("deepseek", windows, free_disk=ROOMY_DISK).id == "deepseek-v4-flash-0731:ud-iq2_xxs"
+    assert recommend("deepseek", windows).id == "deepseek-v4-flash-0731:ud-iq2_xxs"
 
 
 @pytest.mark.parametrize("host_ram", [112 * GIB, None])
@@ -97,7 +97,7 @@ def test_unknown_memory_rules_nothing_out_but_is_not_counted_on():
     described = Target(platform="linux-x86_64", gpus=(Device(arch="sm_89"),))
     planned = plan(MODELS["deepseek-r1-671b:q8_0"], described)
     assert planned.kind == "gpu" and "(if " in planned.summary
-    assert recommend("deepseek", described, free_disk=ROOMY_DISK).size < 6e9
+    assert recommend("deepseek", described).size < 6e9
 
 
 def test_a_context_that_is_too_long_is_refused_with_one_that_fits():
@@ -155,18 +155,18 @@ def test_a_plan_that_fits_overfills_nothing(id, ram, vram, context):
     ],
 )
 def test_the_recommendation_runs_well_or_is_the_smallest(target, expected):
-    listed = choices("deepseek", target, free_disk=ROOMY_DISK)
+    listed = choices("deepseek", target)
     assert [choice.model.id for choice in listed if choice.recommended] == [expected]
 
 
 def test_the_recommendation_minds_the_engine_and_the_disk(hub):
     target = machine(128, 80)
-    older = recommend(
-        "deepseek", target, accept=lambda model: model.shape.architecture[:9] != "deepseek4", free_disk=10**12
-    )
+    older = recommend("deepseek", target, accept=lambda model: model.shape.architecture[:9] != "deepseek4")
     assert older.id == "deepseek-r1-70b:q4_k_m"
-    assert recommend("deepseek", target, free_disk=25 * 10**9).id == "deepseek-r1-32b:q4_k_m"
-    assert choices("deepseek", target, free_disk=25 * 10**9)[-1].plan.findings[-1].id == "memory.disk"
+    full = Finding("memory.disk", "error", "No room.")
+    small_disk = {"no_room": lambda model: full if model.size > 25 * 10**9 else None}
+    assert recommend("deepseek", target, **small_disk).id == "deepseek-r1-32b:q4_k_m"
+    assert choices("deepseek", target, **small_disk)[-1].plan.findings[-1] == full
     with pytest.raises(BadInput, match="mistral"):
         recommend("mistral", target)
 

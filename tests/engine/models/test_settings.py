@@ -319,7 +319,5 @@ def test_the_expected_speed_follows_the_bytes_that_a_token_reads(real):
 )
 def test_the_recommendation_follows_the_measured_bandwidth(gigabytes_a_second, expected):
     cpu = Target(platform="linux-x86_64", ram=64 * GIB, ram_bandwidth=gigabytes_a_second * 10**9)
-    chosen = recommend(
-        "qwen", cpu, accept=lambda model: "35b" not in model.id and "5-4b" not in model.id, free_disk=10**13
-    )
+    chosen = recommend("qwen", cpu, accept=lambda model: "35b" not in model.id and "5-4b" not in model.id)
     assert chosen.id.partition(":")[0] == expected

@@ -1,0 +1,83 @@
+"""The model that is chosen is one that the disk holds, beside its engine."""
+
+import pytest
+from msgspec.structs import replace
+
+from doctor.flow.fitting import selection_for
+from doctor.flow.machine import Machine
+from doctor.flow.planning import make_plan
+from doctor.flow.request import Request
+from doctor.flow.room import no_room_beside
+from engine.install.state import State
+from engine.install.store import Store
+from engine.models.hub import cache
+from feed.base.failures import Failure
+from tests.support.models import MODELS
+from tests.support.offers import machine, offer
+from tests.support.views import Unattended
+
+GB = 10**9
+LARGE = MODELS["deepseek-r1-70b:q4_k_m"]
+
+
+def computer(*gpus):
+    target = machine(*gpus, driver="580" if gpus else None, ram=64 << 30)
+    return Machine(env={}, target=target, has_gpu=bool(gpus), faults=())
+
+
+@pytest.fixture
+def leave_free(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    return lambda count: monkeypatch.setattr("feed.base.disk.free_space", lambda _: count)
+
+
+@pytest.fixture
+def plan(doctor_home):
+    return lambda host, **asked: make_plan(
+        Request(dry_run=True, **asked), host, State(), Store(doctor_home), Unattended()
+    )
+
+
+@pytest.mark.parametrize("gpus", [["H100 80GB"], ["RTX 4090 24G"], []], ids=["H100", "4090", "CPU"])
+def test_a_byte_too_little_for_a_plan_gives_a_smaller_model_until_none_is_left(leave_free, plan, gpus):
+    host, free, sizes = computer(*gpus), 60 * GB, []
+    with pytest.raises(Failure, match="of disk"):
+        for _ in MODELS:
+            leave_free(free)
+            planned = plan(host, family="deepseek")
+            sizes.append(planned.model.size)
+            free = sum(planned.disk.values()) - 1
+    assert sizes == sorted(set(sizes), reverse=True)
+    assert sizes[-1] == min(model.size for model in MODELS.values() if model.family == "deepseek")
+
+
+def held(name, size):
+    path = cache.folder(LARGE.repo) / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.truncate(size)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "fits"),
+    [
+        ("blobs/abc.part", 35 * GB, True),
+        ("blobs/abc.part", 30 * GB, False),
+        ("snapshots/a/m-Q4_K_M-00001-of-00002.gguf", 35 * GB, True),
+        ("snapshots/a/m-Q4_K_M.gguf", 30 * GB, True),
+        ("snapshots/a/m-Q3_K_M.gguf", 35 * GB, False),
+    ],
+    ids=["mostly fetched", "partly fetched", "one shard", "whole, and under its estimate", "another quantisation"],
+)
+def test_only_its_own_files_in_the_cache_spare_a_model_room(leave_free, doctor_home, name, size, fits):
+    leave_free(10 * GB)
+    held(name, size)
+    candidates = selection_for([offer("sm_90")], computer("H100 80GB"), Request(), None).candidates
+    assert (no_room_beside(candidates, Store(doctor_home))(LARGE) is None) == fits
+
+
+def test_the_copy_that_ollama_makes_of_shards_counts(leave_free, doctor_home):
+    leave_free(60 * GB)
+    candidates = selection_for([offer("sm_90", engine="ollama")], computer("H100 80GB"), Request(), None).candidates
+    no_room = no_room_beside(candidates, Store(doctor_home))
+    assert (no_room(LARGE), no_room(replace(LARGE, shards=2)).id) == (None, "memory.disk")
