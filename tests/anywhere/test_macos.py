@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from engine.adapters.endpoint import spare_port
 from engine.proving.tiny import write_tiny_model
 from tests.support.feeds import Feed
 from tests.support.materials import FIXTURES
+from tests.support.ports import spare_port
 from tests.support.stand_in_engine import engine_runs, stand_in_package
 
 pytestmark = pytest.mark.skipif(

@@ -8,12 +8,12 @@ import zipfile
 
 import pytest
 
-from engine.adapters.endpoint import spare_port
 from tests.anywhere.tools import uv
 from tests.support import cli as support
 from tests.support.engines import preload
 from tests.support.lab import stand_in_driver
 from tests.support.materials import ROOT
+from tests.support.ports import spare_port
 
 pytestmark = pytest.mark.real
 

@@ -8,11 +8,11 @@ import psutil
 import pytest
 import requests
 
-from engine.adapters.endpoint import spare_port
 from engine.proving.tiny import write_tiny_model
 from tests.anywhere.wine import booted, windows_path
 from tests.support.hub import Hub
 from tests.support.materials import FIXTURES
+from tests.support.ports import spare_port
 from tests.support.stand_in_engine import engine_runs
 
 pytestmark = [pytest.mark.wine, pytest.mark.timeout(900)]

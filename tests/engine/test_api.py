@@ -2,8 +2,9 @@ import socket
 
 import pytest
 
-from engine.adapters.endpoint import LOOPBACK, Endpoint, spare_port
+from engine.adapters.endpoint import LOOPBACK, Endpoint
 from feed.base.failures import BadInput, Failure
+from tests.support.ports import spare_port
 
 # llama-server's HTTP library sets SO_REUSEPORT alone; most other servers set SO_REUSEADDR.
 OPTIONS = pytest.mark.parametrize("option", [socket.SO_REUSEADDR, socket.SO_REUSEPORT])

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from engine.adapters.base import Launch
-from engine.adapters.endpoint import LOOPBACK, Endpoint, spare_port
+from engine.adapters.endpoint import LOOPBACK, Endpoint
 from engine.adapters.ollama import Ollama
 from engine.adapters.ollama_store import manifest_path
 from engine.models.found.inventory import in_ollama_store
@@ -26,6 +26,7 @@ from tests.support.apps import contents, ollama_model
 from tests.support.binaries import compile_c
 from tests.support.hub import split_gguf
 from tests.support.own_model_engines import script
+from tests.support.ports import spare_port
 from tests.support.stand_in_engine import engine_runs
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from engine.adapters import strata_install
-from engine.adapters.endpoint import spare_port
 from engine.adapters.strata import Strata
 from engine.models.gguf.local import local_model
 from feed.archives.pack import pack_folder
@@ -19,6 +18,7 @@ from tests.support.binaries import cuda_library
 from tests.support.hub import Hub
 from tests.support.lab import stand_in_driver
 from tests.support.own_model_engines import local_setup, moe_model, script
+from tests.support.ports import spare_port
 from tests.support.serving import leftovers
 from tests.support.stand_in_engine import engine_runs
 from tests.support.upstreams import Strata as StrataFeed

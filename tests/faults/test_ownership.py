@@ -9,13 +9,13 @@ import signal
 import pytest
 import requests
 
-from engine.adapters.endpoint import spare_port
 from tests.faults.test_home import small_disk
 from tests.support.apps import contents, ollama_model, put
 from tests.support.cli import Cli
 from tests.support.engines import preload
 from tests.support.lab import stand_in_driver
 from tests.support.materials import FIXTURES
+from tests.support.ports import spare_port
 
 __all__ = ["small_disk"]
 

@@ -17,13 +17,13 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from engine.adapters.endpoint import spare_port
 from engine.proving import tiny
 from feed.catalog.packages import Supplement
 from feed.publish.changes import keep_file
 from feed.sources.local import describe_file
 from tests.gpu.conftest import _lacking
 from tests.support.feeds import Feed
+from tests.support.ports import spare_port
 from tests.support.serving import chat, leftovers
 from tests.support.upstream import flat_archive
 

@@ -21,9 +21,9 @@ from pathlib import Path
 
 import pytest
 
-from engine.adapters.endpoint import spare_port
 from tests.engine.models import sparse
 from tests.gpu.conftest import _lacking
+from tests.support.ports import spare_port
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(200)]
 

@@ -9,9 +9,9 @@ import signal
 
 import pytest
 
-from engine.adapters.endpoint import spare_port
 from engine.proving import tiny
 from tests.gpu.conftest import _lacking
+from tests.support.ports import spare_port
 from tests.support.serving import chat, leftovers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]

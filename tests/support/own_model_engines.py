@@ -4,10 +4,10 @@ import sys
 
 import numpy as np
 
-from engine.adapters.endpoint import spare_port
 from engine.models.gguf.writer import Weights, write_gguf
 from engine.proving import tiny_network
 from tests.support.materials import FIXTURES
+from tests.support.ports import spare_port
 
 
 def script(path, fixture, scratch, **settings):

@@ -3,12 +3,12 @@
 import shutil
 import sys
 
-from engine.adapters.endpoint import spare_port
 from engine.proving.tiny import write_tiny_model
 from feed.archives.unpacker import unpack_all
 from tests.support import engines
 from tests.support.cli import DOCTOR
 from tests.support.materials import cached
+from tests.support.ports import spare_port
 
 CHECK = [DOCTOR, "check", "--json"]
 SECRET = "correct-horse-battery"

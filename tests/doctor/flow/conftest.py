@@ -3,12 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from engine.adapters.endpoint import spare_port
 from engine.proving.tiny import write_tiny_model
 from tests.support.cli import Cli
 from tests.support.feeds import Feed
 from tests.support.forks import QuickCli
 from tests.support.lab import stand_in_driver
+from tests.support.ports import spare_port
 from tests.support.stand_in_engine import engine_runs, stand_in_package
 
 

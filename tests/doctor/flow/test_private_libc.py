@@ -11,12 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from engine.adapters.endpoint import spare_port
 from engine.proving import tiny
 from tests.support import supplements
 from tests.support.engines import cpu_engine
 from tests.support.lab import stand_in_driver
 from tests.support.materials import cached
+from tests.support.ports import spare_port
 from tests.support.serving import chat
 from tests.support.upstream import flat_archive, serve_upstream
 

@@ -6,11 +6,11 @@ import openai
 import pytest
 import requests
 
-from engine.adapters.endpoint import spare_port
 from engine.models.gguf.writer import held, write_gguf
 from engine.proving import tiny, tiny_network
 from tests.support.engines import preload
 from tests.support.lab import stand_in_driver
+from tests.support.ports import spare_port
 from tests.support.serving import chat, leftovers
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]

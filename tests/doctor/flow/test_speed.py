@@ -15,7 +15,6 @@ from doctor.flow.speed import trials
 from doctor.flow.speed.search import Search
 from doctor.flow.speed.tune import Tuning, run_tune
 from doctor.flow.update import run_update
-from engine.adapters.endpoint import spare_port
 from engine.adapters.llama_cpp import LlamaCpp
 from engine.install.state import change_state, read_state
 from engine.install.store import Store
@@ -31,6 +30,7 @@ from tests.engine.models import sparse
 from tests.engine.models.test_settings import hopper
 from tests.support.engines import preload
 from tests.support.lab import stand_in_driver
+from tests.support.ports import spare_port
 from tests.support.stand_in_engine import USAGE, stand_in_package
 from tests.support.timings import timing
 

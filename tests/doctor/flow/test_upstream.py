@@ -6,12 +6,12 @@ import subprocess
 
 import pytest
 
-from engine.adapters.endpoint import spare_port
 from engine.install.store import Store
 from engine.proving import tiny
 from tests.support.engines import cpu_engine
 from tests.support.lab import stand_in_driver
 from tests.support.materials import cached
+from tests.support.ports import spare_port
 from tests.support.serving import chat
 from tests.support.stand_in_engine import stand_in_package
 from tests.support.upstream import REPOSITORY, flat_archive

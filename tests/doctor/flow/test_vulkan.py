@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from engine.adapters.endpoint import spare_port
 from engine.driver.vulkan import list_vulkan_devices
 from engine.proving import tiny
 from tests.support.engines import preload
 from tests.support.lab import stand_in_driver
+from tests.support.ports import spare_port
 from tests.support.serving import chat, leftovers
 from tests.support.vulkan import lavapipe
 

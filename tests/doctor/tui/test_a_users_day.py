@@ -6,13 +6,13 @@ import gguf
 import openai
 import pytest
 
-from engine.adapters.endpoint import spare_port
 from engine.models.gguf.writer import held, write_gguf
 from engine.proving import tiny, tiny_network
 from tests.doctor.tui.test_terminal import Terminal
 from tests.support.apps import contents, ollama_model, put
 from tests.support.engines import preload
 from tests.support.lab import stand_in_driver
+from tests.support.ports import spare_port
 from tests.support.serving import end_leftovers, leftovers
 
 pytestmark = pytest.mark.real

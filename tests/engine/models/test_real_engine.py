@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import time
 
@@ -11,7 +10,7 @@ import pytest
 import requests
 
 from engine.adapters.base import Launch
-from engine.adapters.endpoint import LOOPBACK, Endpoint, spare_port
+from engine.adapters.endpoint import LOOPBACK, Endpoint
 from engine.adapters.llama_cpp import LlamaCpp
 from engine.models.fetch import fetch, missing_bytes
 from engine.models.hub.outline import outline
@@ -28,15 +27,14 @@ from tests.engine.models import generated
 from tests.support.engines import cpu_engine
 from tests.support.hub import split_gguf
 from tests.support.materials import cached
+from tests.support.ports import spare_port
 
 pytestmark = pytest.mark.real
 
 
 @contextlib.contextmanager
 def serving(model, log, context=512):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = spare_port()
     options = f"--port {port} -c {context} -np 1 -t 1 -lv 4 --fit off --no-warmup".split()
     with log.open("wb") as stream:
         server = subprocess.Popen(
