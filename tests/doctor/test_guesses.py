@@ -29,6 +29,21 @@ def test_a_reworded_error_gets_the_cause_of_those_it_reads_like_as_a_guess(line,
     assert "I do not know this message" in first.summary and first.evidence == (f"line 1: {line}",)
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("OSError: [Errno 22] Invalid argument", "engine.failed"),
+        ("Error: mmap: invalid argument", "engine.failed"),
+        ("RuntimeError: Triton Error [CUDA]: invalid argument", "engine.bug"),
+        ("RuntimeError: Triton Error [HIP]:  Code: 1, Messsage: invalid argument", "engine.bug"),
+        ("RuntimeError: CUDA driver error: invalid argument", "engine.bug"),
+        ('Error: invalid argument "x" for "--keepalive" flag', "input.usage"),
+    ],
+)
+def test_a_calls_invalid_argument_is_not_one_of_the_command_line(line, cause):
+    assert explain_text(line)[0].id == cause
+
+
 def test_a_reason_outranks_the_words_that_carry_it():
     assert explain_text("error loading model: no free space left on this disk")[0].id == "memory.disk"
 

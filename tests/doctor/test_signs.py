@@ -9,7 +9,7 @@ import pytest
 from doctor.diagnosis.advice.table import BLANK, table, word
 from doctor.diagnosis.rules.printed.weighing import TOPICS
 from doctor.evidence.known import App, Evidence, Run
-from doctor.evidence.log.noise import is_noise
+from doctor.evidence.log.noise import is_broken_answer, is_noise
 from doctor.evidence.log.patterns import alternatives, says
 from doctor.evidence.log.read import read_log
 from doctor.evidence.log.tables import tables
@@ -101,3 +101,18 @@ def test_a_sign_that_speaks_of_an_app_is_marked_as_its():
 )
 def test_noise_is_told_from_rules_bars_and_dumps(line, expected):
     assert is_noise(line) is expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "broken"),
+    [
+        (f"A googol is {10**100}.", False),
+        (f"{2**63:b}", False),
+        (f"It is {2**64 - 1:b}.", False),
+        ("1" * 90, True),
+        ("1" + "0" * 300, True),
+        ("0" * 64, True),
+    ],
+)
+def test_a_round_number_is_no_stuck_digit(answer, broken):
+    assert is_broken_answer(answer) is broken

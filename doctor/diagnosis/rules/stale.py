@@ -1,12 +1,11 @@
 """A server that still runs the code from before an upgrade."""
 
-import re
-
 from msgspec.structs import replace
 
 from doctor.diagnosis.rules.leads import Lead, cite
-from doctor.evidence.known import Evidence, Fact, Run
+from doctor.evidence.known import Evidence, Run
 from doctor.evidence.signs import Depth
+from feed.base.versions import version_key
 
 
 def is_stale(run: Run) -> bool:
@@ -35,11 +34,8 @@ def too_old_for_the_model(lead: Lead, evidence: Evidence) -> Lead:
     run, server = evidence.run, stale_server(evidence)
     if not server or (lead.id, lead.advice, lead.severity) != ("model.unsupported", None, "error"):
         return lead
-    if lead.confidence == "certain" or _numbers(run.version) >= _numbers(run.installed_version):
+    running, installed = (version_key(each.value if each else "") for each in (run.version, run.installed_version))
+    if lead.confidence == "certain" or running >= installed:
         return lead
     summary = f"{server.summary} The one that runs is too old for the model."
     return replace(lead.citing(*server.sources), id=server.id, summary=summary, advice=lead.id, rivals=(lead.id,))
-
-
-def _numbers(version: Fact[str] | None) -> list[int]:
-    return [int(number) for number in re.findall(r"\d{1,9}", version.value)[:3]] if version else []

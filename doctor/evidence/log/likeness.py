@@ -17,6 +17,8 @@ _BESIDE_THE_POINT = re.compile(
     r"(?<![^\s'\"`=:(])[^\s'\"`=:(]*[/\\](?=\w)|\.(?:py|go):\d+|\b\w+\.cc:\d+\]"
     r"|\b(?:time|level|source)=\S+|%[-\d.]*[lz]*[a-z]|\{\w*\}|\bllama[-.\x20](?:server|runner|cli|cpp)\b"
 )
+# A system's or a GPU library's status, where no argument of the command line follows.
+_EINVAL = re.compile(r"invalid argument\b(?!:\W*\w|\x20['\"`]?[-\w])", re.I)
 _PATTERN_SYNTAX = re.compile(r"\\x\w\w|\\\w|\{[\d,]*\}|\[[^]]*\]|<\w+>|\(\?-?i?:")
 _CODE = r"0x\w+|(?<![\w.:/-])-?\d{1,10}(?![\w:/-]|\.\d)"
 _WORD = re.compile(rf"{_CODE}|[A-Z]{{2,}}(?![a-z])|[A-Za-z][a-z]+")
@@ -87,7 +89,8 @@ def _counted(message: Message) -> dict[str, int]:
 
 def _terms(text: str) -> list[str]:
     """The stems of its words, and each two in a row."""
-    stems = [stem for word in _WORD.findall(_BESIDE_THE_POINT.sub(" ", text)) if (stem := _stem(word.lower()))]
+    words = _WORD.findall(_BESIDE_THE_POINT.sub(" ", _EINVAL.sub("EINVAL", text)))
+    stems = [stem for word in words if (stem := _stem(word.lower()))]
     return list(dict.fromkeys((*stems, *map(" ".join, pairwise(stems)))))
 
 

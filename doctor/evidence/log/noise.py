@@ -21,7 +21,9 @@ _RULE = "-=_*~+|. ─━═"
 _LEAST_WORDS = 12
 # Rules, progress bars, hex dumps and masked secrets repeat too.
 _OF_A_WORD = re.compile(r"[^\W\d_a-fxA-FX]|[?▅⁇]")
-_DIGIT_AGAIN = re.compile(r"(?<![\d.=-])([1-9])\1{39}|(?<![\w.])(?!10)[1-9]{1,3}0{56}")  # not a power of the base
+_DIGIT_AGAIN = re.compile(r"(?<![\d.=-])([1-9])\1{39}|(?<![\w.])[1-9]{1,3}0{56}")
+# Numbers that people ask for: a power of the base, up to 2^128, and the largest that a machine's word holds.
+_ROUND_NUMBER = re.compile(r"(?<![\d.])(?:10{1,128}|1{31,32}|1{63,64}|1{127,128})(?!\d)")
 _MARK = re.compile(r"<[|｜][^|｜<>\s]{1,30}[|｜]>")  # noqa: RUF001
 # Most vocabularies start with ASCII from `!` on, and a model that computes nothing picks among its first tokens.
 _FIRST_TOKENS = re.compile(r"[!-O]{20,}")
@@ -79,7 +81,7 @@ def _last_drawn(line: str) -> str:
 
 def is_noise(line: str) -> bool:
     """One token again and again, or a jumble of symbols or scripts."""
-    line = line.strip()
+    line = _ROUND_NUMBER.sub("1", line.strip())
     last = line.rpartition(" ")[2]
     if _FIRST_TOKENS.fullmatch(last) and len({each for each in last if not each.isalnum()}) >= _LEAST_SYMBOLS:
         return True
@@ -94,7 +96,7 @@ def is_broken_answer(answer: str) -> bool:
     lines = answer[:_LONGEST].strip()
     if _is_a_matrix(lines):
         return False
-    answer = lines.replace("\n", " ")
+    answer = _ROUND_NUMBER.sub("1", lines).replace("\n", " ")
     runs = (*_UNIT_AGAIN.finditer(answer), *_SPECIAL_AGAIN.finditer(answer))
     stuck = any(len(run[0]) > 0.7 * len(answer) and run[1].strip(_RULE) for run in runs)
     undecoded = answer.count("\ufffd") >= _LEAST_SYMBOLS
