@@ -73,10 +73,12 @@ def _findings(leads: Sequence[Lead], evidence: Evidence) -> Iterator[Explanation
     if root.confidence == "certain" and any(_is_second_fault(lead, root) for lead in others):
         # Both are real, but nothing says which of them the user is facing.
         root = replace(root, confidence="likely")
-    agreeing = [source for lead in others if lead.id == root.id and not lead.advisory for source in lead.sources[:1]]
+    agreeing = [
+        source for lead in others if _kind(lead) == _kind(root) and not lead.advisory for source in lead.sources[:1]
+    ]
     first = _explanation(replace(root, sources=(*root.sources, *agreeing)), evidence)
     yield first
-    reported = {root.id}
+    reported = {_kind(root)}
     for rival in root.rivals if root.confidence != "certain" else ():
         reported.add(rival)
         summary = f"Or, less likely: {table().causes[rival].words}."
@@ -88,10 +90,15 @@ def _findings(leads: Sequence[Lead], evidence: Evidence) -> Iterator[Explanation
         if lead.advisory and lead.advisory not in cited and not (root.advisory and lead.severity == "error"):
             cited.add(lead.advisory)
             yield _explanation(replace(lesser, confidence="possible"), evidence)
-        elif lead.id not in reported and (_is_second_fault(lead, root) or _also_holds(lead, root)):
-            reported.add(lead.id)
+        elif _kind(lead) not in reported and (_is_second_fault(lead, root) or _also_holds(lead, root)):
+            reported.add(_kind(lead))
             also = "" if evidence.probed else "Also in this log: "
             yield _explanation(replace(lesser, summary=also + lead.summary), evidence)
+
+
+def _kind(lead: Lead) -> str:
+    """One finding is given of each. Too many threads have the id of a slow build, and a cure of their own."""
+    return "threads" if lead.advice in ("slow.threads", "running.threads") else lead.id
 
 
 def _is_second_fault(lead: Lead, root: Lead) -> bool:

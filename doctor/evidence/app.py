@@ -66,6 +66,8 @@ class Load(Struct, frozen=True, kw_only=True, omit_defaults=True):
     vram: Bytes | None = None
     """What the GPU's driver says that the process holds."""
     pid: int | None = None
+    cpus: Count | None = None
+    """How many threads its process can run at once."""
 
 
 class App(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -14,7 +14,7 @@ Blame = Literal["machine", "package", "model", "engine", "settings", "unknown"]
 Task = Literal["compiling", "conversion"]
 Product = Literal["ollama", "koboldcpp", "lm-studio", "vllm", "localai", "gpt4all", "llamafile"]
 Search = Literal["rocm", "ollama-for-nvidia"]
-Spoiler = Literal["template", "context"]
+Spoiler = Literal["template", "context", "rope"]
 Progress = Literal["serves-soon", "runs", "runs-its-only-model", "runs-by-itself"]
 
 

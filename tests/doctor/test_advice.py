@@ -2,6 +2,8 @@
 
 import itertools
 import re
+import tomllib
+from collections import Counter
 from typing import get_args
 
 import pytest
@@ -13,6 +15,7 @@ from doctor.evidence.snapshot import Host, Snapshot
 from doctor.evidence.source import Source
 from engine.driver.records import CudaProbe
 from feed.hardware.device import Device
+from tests.support.materials import ROOT
 
 SYSTEMS = ("linux", "windows", "macos", "unknown")
 VENDORS = ("nvidia", "amd", "intel", "apple")
@@ -28,7 +31,7 @@ STATES = (
     "amdvlk",
     "from-source",
 )
-VALUES = dict.fromkeys(("kind", "cuda", "arch", "wanted", "flag", "holders", "tokens", "file", "pid"), "X")
+VALUES = dict.fromkeys(("kind", "cuda", "arch", "wanted", "flag", "holders", "tokens", "file", "pid", "cpus"), "X")
 
 
 def evidence(app=None, system="linux", vendor="nvidia", arch="", cuda=None):
@@ -44,6 +47,12 @@ def test_every_cause_has_advice_and_every_variant_names_real_circumstances():
     for name, variants in table().entries.items():
         assert "any" in variants, name
         assert {part for variant in variants for part in variant.split("+")} <= {"any", *known}, name
+
+
+def test_no_entry_stands_in_two_files():
+    files = [path for path in (ROOT / "doctor/diagnosis/advice").rglob("*.toml") if path.name != "causes.toml"]
+    names = Counter(name for path in files for name in tomllib.loads(path.read_text("utf-8")))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_every_blank_is_filled_for_every_app_and_system():

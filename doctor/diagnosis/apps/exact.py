@@ -56,6 +56,8 @@ def _narrowed(lead: Lead, app: App, load: Load, evidence: Evidence) -> Lead:
         return replace(lead, advice="running.on-purpose", values={"flag": spelled["gpu_layers"]})
     if lead.advice == "cpu.build" and app.engine == "llama.cpp":
         return replace(lead, advice="running.gpu-build")
+    if lead.advice == "slow.threads":
+        return replace(lead, advice="running.threads", values={"cpus": str(load.cpus)})
     if lead.id == "engine.slow-build" and "old_cpu" in spelled:
         return without(lead, spelled["old_cpu"])
     return lead

@@ -70,6 +70,7 @@ def _leads(app: App, load: Load | None, evidence: Evidence, target: Target) -> I
     leads = [obstacles.cannot_start(app), obstacles.too_old(app), stale.stale_server(evidence)]
     if app.state != "loading":
         leads += [_why_not_on_gpu(app, load, evidence, target), slowness.slow_build(evidence)]
+        leads.append(slowness.too_many_threads(evidence))
     yield from filter(None, leads)
 
 

@@ -33,6 +33,9 @@ def evidence_of(app: App, load: Load | None, examination: Examination, target: T
     )
     if load is None or app.engine in ON_TORCH:
         return evidence
+    if load.asked.threads and load.cpus:
+        threads = Fact(load.asked.threads, said(f"it was started with {load.spelled.get('threads')}"))
+        run = replace(run, threads=threads, cpus=Fact(load.cpus, said(f"CPUs that it may use: {load.cpus}")))
     if hidden := blinded(app, evidence, target):
         run = replace(run, gpus_seen=Fact(0, hidden.sources[0]))
     return replace(evidence, run=placed(run, app, load, target, snapshot.holders))

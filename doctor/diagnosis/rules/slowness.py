@@ -64,14 +64,21 @@ def _left_to_vulkan(evidence: Evidence) -> Lead | None:
 def too_many_threads(evidence: Evidence) -> Lead | None:
     """ggml's threads spin while they wait for each other, so one that has no core holds up all."""
     threads, cpus = evidence.run.threads, evidence.run.cpus
-    if not threads:
+    share = cpu_share(evidence.run)
+    if not threads or (evidence.probed and share == 0 and not experts_on_cpu(evidence.run)):
         return None
     lead = Lead("engine.slow-build", Depth.SLOW, "likely", "", cite(threads), advice="slow.threads", blame="settings")
     if cpus and threads.value > cpus.value:
-        summary = f"It runs {threads.value} threads on {cpus.value} CPUs, and they spend their time waiting."
-        return replace(lead, summary=summary, severity="warning")
-    share = cpu_share(evidence.run)
-    if threads.value < _MANY_THREADS or (evidence.run.has_backend if share is None else share < _MOSTLY):
+        summary = (
+            f"It runs {threads.value} threads, and can run only {cpus.value} at once, so they spend their time waiting."
+        )
+        sources = cite(threads, cpus) if evidence.probed else lead.sources
+        return replace(lead, summary=summary, sources=sources, severity="warning")
+    if (
+        evidence.probed
+        or threads.value < _MANY_THREADS
+        or (evidence.run.has_backend if share is None else share < _MOSTLY)
+    ):
         return None
     summary = f"It runs {threads.value} threads. Where it may use fewer cores, that is far slower than a few threads."
     return replace(lead, depth=Depth.NOISE, confidence="possible", summary=summary, severity="warning")

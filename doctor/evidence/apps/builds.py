@@ -56,7 +56,10 @@ def running_build(engine: str, program: str, view: View) -> Build:
     if not in_use:
         unused = [_with_obstacles(backend, engine, view) for backend in unused]
     code = next((path for pattern in _CPU_CODE for path in own if re.fullmatch(pattern, name_of(path))), program)
-    return Build(backends=(*in_use, *unused), cpu_features=cpu_features([code], view), cpu_code=code)
+    features = cpu_features([code], view)
+    if features is None and engine == "ollama" and code == program and _is_modular_ollama(program, view):
+        features = ()  # Its vector code is all in the libraries that it has not loaded.
+    return Build(backends=(*in_use, *unused), cpu_features=features, cpu_code=code)
 
 
 def build_on_disk(engine: str, program: str, view: View, *, deep: bool) -> Build:

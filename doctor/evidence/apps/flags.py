@@ -36,6 +36,7 @@ _OPTIONS = (
     _Option("value_type", ("-ctv", "--cache-type-v"), "CACHE_TYPE_V"),
     _Option("slots", ("-np", "--parallel"), "N_PARALLEL"),
     _Option("micro_batch", ("-ub", "--ubatch-size"), "UBATCH"),
+    _Option("threads", ("-t", "--threads", "--n-threads"), "THREADS"),
     _Option("margin", ("-fitt", "--fit-target"), "FIT_TARGET"),
     _Option("remote", ("--rpc",), "RPC"),
     _Option("offload", ("--cpu-offload-gb",)),
@@ -43,7 +44,7 @@ _OPTIONS = (
     _Option("log", ("--log-file",), "LOG_FILE"),
 )
 _BY_FLAG = {flag: option for option in _OPTIONS for flag in option.flags}
-_COUNTS = ("context", "gpu_layers", "cpu_expert_layers", "cpu_dense_layers", "slots", "micro_batch")
+_COUNTS = ("context", "gpu_layers", "cpu_expert_layers", "cpu_dense_layers", "slots", "micro_batch", "threads")
 _STEERING = re.compile(
     r"LD_(LIBRARY_PATH|PRELOAD)|(CUDA|NVIDIA|HIP|ROCR|GGML_VK)_VISIBLE_DEVICES|VK_(DRIVER_FILES|ICD_FILENAMES)"
     r"|HSA_OVERRIDE_GFX_VERSION|GGML_(BACKEND_PATH|CUDA_ENABLE_UNIFIED_MEMORY)|GGML_DISABLE_VULKAN"

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from doctor.evidence.app import Load
 from doctor.evidence.apps.processes import Observed
 from doctor.evidence.search_path import name_of
+from doctor.evidence.system.cores import cpus_of
 from engine.models.gguf import names
 from engine.models.gguf.header import Header
 from engine.models.gguf.local import joined_shape, read_shards
@@ -28,7 +29,9 @@ def model_files(seen: Observed) -> list[str]:
 
 def with_model(load: Load, path: str, seen: Observed) -> Load:
     """With what the file at `path` tells. Where it cannot be read, only its name."""
-    load = replace(load, name=names.stem(name_of(path)), pid=seen.pid)
+    load = replace(
+        load, name=names.stem(name_of(path)), pid=seen.pid, cpus=cpus_of(seen.pid) if load.asked.threads else None
+    )
     first = Path(seen.reach(path))
     try:
         first = first.with_name(names.shard_names(first.name)[0])

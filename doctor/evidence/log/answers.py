@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from doctor.evidence.known import Fact, Flaw
 from doctor.evidence.log import noise
+from doctor.evidence.log.chat import NO_QUESTION
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.scan import Hit, Log
 from doctor.evidence.log.tables import cues
@@ -16,11 +17,6 @@ _CLOSE = re.compile(r"""(?<!\\)["'](?:, ?["']|, \w+=|,?$| ?[})]|:\d+ \])| [\d.]+
 _NO_REPLY = r"^\W*>>>|level=|Error|\w_\w+:\x20|\x20t/s|duration:|\$\x20|\d%"
 # llama.cpp's prompt looks like Markdown's quote.
 _ENDS_A_REPLY = rf"^\W*>\x20|{_NO_REPLY}"
-# Python's prompt looks like ollama's, and so do the steps of ollama's installer.
-_NO_QUESTION = (
-    r"[(=]|\bimport\b|\w\.\w|>\x20\w+ing\b"
-    r"|>\x20(?:/|Send a message|Install|The Ollama API|\w+ GPU (?:ready|installed))"
-)
 _OF_A_STREAM = r"eval: \[|tokens\) \[|\Wdelta\W|\Wdone\W+false|finish_reason\W+null"
 _QUOTED = re.compile(r"""(?:^|[>:] )(["'])(.*)\1\s*$""")
 _ATTRIBUTE = re.compile(r"(?:=|\b(?:import|return|in))\s+[\w.]+\.assistant|^\s*[\w.]+\.assistant")
@@ -61,14 +57,14 @@ def is_in_a_reply(hit: Hit, log: Log) -> bool:
     """Words between a question to ollama and its next prompt are the model's, whatever they speak of."""
     before = log.between(cues()["question"], hit.line - _LONG_REPLY, hit.line - 1)
     after = log.between(cues()["question"], hit.line + 1, hit.line + _LONG_REPLY)
-    return bool(before and after) and not says(_NO_QUESTION, before[-1].text) and not says(_NO_REPLY, hit.context)
+    return bool(before and after) and not says(NO_QUESTION, before[-1].text) and not says(_NO_REPLY, hit.context)
 
 
 def first_reply(log: Log) -> Hit | None:
     """The start of an answer in a chat on a terminal, whatever it says."""
     for turn in (*log[cues()["question"]], *log[cues()["models-turn"]]):
         after = [hit for hit in log.between(cues()["line"], turn.line + 1, turn.line + 2) if hit.text.strip("> ")]
-        if after and not says(_NO_QUESTION, turn.text) and not says(_NO_REPLY, after[0].context):
+        if after and not says(NO_QUESTION, turn.text) and not says(_NO_REPLY, after[0].context):
             return after[0]
     return None
 
@@ -87,7 +83,7 @@ def _replies(log: Log) -> Iterator[tuple[Hit, str]]:
     for question in log[cues()["asked"]]:
         after = log.between(cues()["line"], question.line + 1, question.line + _REPLY)
         reply = list(takewhile(lambda hit: not says(_ENDS_A_REPLY, hit.text), after))
-        if reply and not says(_NO_QUESTION, question.text):
+        if reply and not says(NO_QUESTION, question.text):
             yield reply[0], "\n".join(hit.text for hit in reply)
 
 

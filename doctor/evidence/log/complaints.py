@@ -7,7 +7,7 @@ from itertools import groupby, takewhile
 
 from msgspec.structs import replace
 
-from doctor.evidence.log import harmless, noise, prose, starts
+from doctor.evidence.log import chat, harmless, noise, prose, starts
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.scan import Hit, Log
 from doctor.evidence.log.tables import cues
@@ -159,7 +159,8 @@ def complaints(log: Log) -> Iterator[Sighting]:
 
 def _answers(log: Log) -> list[tuple[Hit, str]]:
     """The lines that a model may have written, each with that part of it."""
-    return [(hit, answer) for hit in log[cues()["line"]] if (answer := noise.answer_in(hit.text))]
+    lines = (hit for hit in log[cues()["line"]] if not chat.is_question(hit, log))
+    return [(hit, answer) for hit in lines if (answer := noise.answer_in(hit.text))]
 
 
 def _replies(log: Log) -> Iterator[list[Hit]]:

@@ -37,6 +37,7 @@ _RETRY = r"retrying without pipeline parallelism|applying backoff|retrying with 
 # Verbose logs hold what users ask and models answer.
 _CHAT = r"\x22(?:content|prompt|reasoning_content)\\?\x22: \\?\x22|\bprompt(?:=|:\x20)['\x22]|next token: \d|- kv \d+:"
 _IN_TEMPLATE = r"raise_exception\(['\x22][^'\x22]*$"
+_IN_SOURCE_CODE = r"\b(?:print(?:f|ln!?)?|console\.\w+)\((?:f?\x22[^\x22]*|f?'[^']*)$"
 _STOPPING = r"stopping llama server|msg=\Wstopping runner"
 # A line of source code, as IPython shows it in a traceback.
 LISTING = r"^(?:-+>\x20|\x20{3,6})\d{1,5}\x20"
@@ -69,6 +70,7 @@ TIMED = r"eval time =|tokens per second|\dT/s|\bt/s\b|\d\x20tok/sec\b|eval rate:
 FINISHED = rf"{SERVING}|Final estimate|Processed prompts: 100%|Model successfully exported|quantize time ="
 _PROGRESS = (SERVING, ANSWERED, ALIVE, TIMED, FINISHED)
 _NOT_FOR_LACK = r"of pinned memory:\x20(?:[^o]|o[^u])"
+_OPENING = 3  # characters; a match may take in the bracket and the quote before its first word
 _LAST_WORDS = 6  # lines
 _SHUTDOWN = 40  # lines
 _LISTED_AFTER = 4  # lines
@@ -107,6 +109,8 @@ def is_excused(hit: Hit, log: Log, *, optional: bool = False) -> bool:
     if says(rf"{LISTING}.*\braise\b", hit.text) and not _is_cut_off(hit, log):
         return True
     if "raise_exception(" in hit.text and says(_IN_TEMPLATE, hit.before + hit.words):
+        return True
+    if "(" in hit.text and says(_IN_SOURCE_CODE, hit.before + hit.words[:_OPENING]):
         return True
     if log.between(_COSMOPOLITAN, line + 1, line + 1) and log.between(_UNCAUGHT, line - 3, line - 1):
         return True

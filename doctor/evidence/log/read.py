@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from doctor.evidence.known import Evidence
-from doctor.evidence.log import complaints, harmless, load, machine, program, sightings, stacks, starts, unknown
+from doctor.evidence.log import chat, complaints, harmless, load, machine, program, sightings, stacks, starts, unknown
 from doctor.evidence.log.scan import QUOTA, Log, scan
 from doctor.evidence.log.tables import cues, tables
 from doctor.evidence.signs import Sign
@@ -37,7 +37,7 @@ class Reading(Struct, frozen=True):
 def read_log(pieces: Iterable[str], more_signs: Sequence[Sign] = ()) -> Reading:
     signs = (*tables().sign, *more_signs)
     patterns = (*sightings.patterns(signs), *harmless.patterns(), *cues().values(), _POST, _ME_TOO, *starts.PATTERNS)
-    patterns += tuple(unknown.TASKS.values())
+    patterns += (*unknown.TASKS.values(), *chat.PATTERNS)
     log = scan(pieces, dict.fromkeys(patterns, QUOTA) | machine.QUOTAS | program.QUOTAS | load.QUOTAS | stacks.QUOTAS)
     return Reading(_reports(log, signs), harmless.harmless_lines(log), tuple(hit.source for hit in log.ending))
 

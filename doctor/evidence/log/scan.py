@@ -32,6 +32,7 @@ _UNWRAPPED_BLOCKS = 64
 
 _TO_FIRST_COLUMN = b"\x1b[1G"
 _NOISE = re.compile(rb"\x1b\[[0-9;?]{0,32}[A-Za-z]")
+_RUBBED_OUT = re.compile(rb"[ -~]?\x08")
 _SPELLED_NOISE = re.compile(rb"(?:\\u001b|\\x1b|\\033|\^\[|\xe2\x90\x9b|\xef\xbf\xbd)\[[0-9;]{0,32}[mK]")
 
 
@@ -180,6 +181,8 @@ def _clean(data: bytes) -> bytes:
     if not data.isascii():
         data = data.replace(b"\xc2\xa0", b" ").replace(b"\xef\xbb\xbf", b"").replace(b"\xe2\x80\x8b", b"")
     data = _NOISE.sub(b"", data)
+    if b"\b" in data:
+        data = _RUBBED_OUT.sub(b"", data)
     return _SPELLED_NOISE.sub(b"", data) if b"[0m" in data else data
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from doctor.evidence.log import harmless, wordings
+from doctor.evidence.log import chat, harmless, wordings
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.prose import voice
 from doctor.evidence.log.scan import Hit, Log
@@ -62,6 +62,8 @@ def _hits(log: Log, sign: Sign) -> list[Hit]:
 
 def _counts(hit: Hit, sign: Sign, log: Log, vendor: Vendor | None) -> bool:
     if sign.unless and says(sign.unless, hit.context):
+        return False
+    if sign.id != "engine.wrong-result" and chat.is_talk(hit, log):
         return False
     if sign.optional and says(rf"{_WARNING}|\bINFO\b", hit.context):
         # A program that supports both vendors warns of the library that this machine has no use for.

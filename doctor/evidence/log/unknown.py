@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from doctor.evidence.log import answers, harmless, likeness
+from doctor.evidence.log import answers, chat, harmless, likeness
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.prose import voice
 from doctor.evidence.log.scan import Hit, Log
@@ -66,7 +66,8 @@ def _complaints(log: Log, errors: Sequence[Hit]) -> list[Hit]:
     lines = sorted({hit.line: hit for hit in hits if hit.line > start}.values())
     lines = [hit for hit in lines[-2 * _MOST_LINES :] if _is_a_message(hit, log)][-_MOST_LINES:]
     voices = ("printed", "retold") if errors else ("printed",)
-    return [hit for hit in lines if voice(hit) in voices and not harmless.is_excused(hit, log)]
+    heard = (hit for hit in lines if voice(hit) in voices and not chat.is_talk(hit, log))
+    return [hit for hit in heard if not harmless.is_excused(hit, log)]
 
 
 def _troubles(log: Log, errors: Sequence[Hit]) -> list[Hit]:

@@ -16,7 +16,7 @@ import psutil
 from msgspec import Struct
 from msgspec.structs import replace
 
-from doctor.evidence.system.reading import number, text
+from doctor.evidence.system.cores import usable_cores
 from engine.models.numerics import one_blas_thread
 from feed.base.documents import Format
 from feed.base.failures import Failure
@@ -55,34 +55,6 @@ def with_processor(target: Target) -> Target:
     reading = _reading(cores, target)
     bandwidth = reading and int(min(reading.all_cores * _BUS_SHARE, reading.adding * _ADDING_SHARE))
     return replace(target, core_limit=cores if cores < whole else None, ram_bandwidth=bandwidth or None)
-
-
-def usable_cores(root: str = "") -> int | None:
-    """The fewer of the physical cores in this process's affinity and the whole ones in its cgroup's quota."""
-    if not hasattr(os, "sched_getaffinity"):
-        return None
-    topology = f"{root}/sys/devices/system/cpu/cpu{{}}/topology/thread_siblings_list"
-    cores = len({text(topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
-    return max(1, min([cores, *_quotas(root)]))
-
-
-def _quotas(root: str) -> list[int]:
-    """Of this process's cgroup and each one above it. Threads beyond a quota stall, and all the others wait."""
-    found = []
-    for line in text(f"{root}/proc/self/cgroup").splitlines() or ["0::/"]:
-        controllers, _, group = line.partition(":")[2].partition(":")
-        parts = [part for part in group.split("/") if part]
-        for inner in ("/".join(parts[:depth]) for depth in range(len(parts) + 1)):
-            if not controllers:
-                quota, _, period = text(f"{root}/sys/fs/cgroup/{inner}/cpu.max").partition(" ")
-            elif "cpu" in controllers.split(","):
-                folder = f"{root}/sys/fs/cgroup/cpu/{inner}"
-                quota, period = text(f"{folder}/cpu.cfs_quota_us"), text(f"{folder}/cpu.cfs_period_us")
-            else:
-                break
-            if (allowed := number(quota) or 0) > 0 and (each := number(period)):
-                found.append(allowed // each)
-    return found
 
 
 def _reading(cores: int, target: Target) -> Reading | None:

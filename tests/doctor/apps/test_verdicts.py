@@ -212,3 +212,21 @@ def test_an_engine_too_old_for_the_model():
     says(words(running(state="installed", build=known, wanted_arch="gemma4")), "model.unsupported", "gemma4")
     says(words(running(state="idle", engine="ollama", refused_arch="gemma4")), "gemma4", "[Uu]pdate ollama")
     assert not judged(running(state="installed", build=known, wanted_arch="llama"))[1][0].findings
+
+
+@pytest.mark.parametrize("spelling", ["-t 64", "--threads=64", "--n_threads 64"])
+def test_more_threads_than_cpus_are_named_where_the_cpu_has_work(load, spelling):
+    on_cpu = running(load(f"{spelling} --device none", cpus=2))
+    crowded = next(each for each in judged(on_cpu)[1][0].findings if each.severity == "warning")
+    says(
+        f"{crowded.summary} {crowded.evidence} {crowded.fix.text}",
+        "64 threads, and can run only 2 at once",
+        spelling,
+        "`-t` to 2 or",
+    )
+
+
+@pytest.mark.parametrize(("flags", "cpus"), [("-t 64 -ngl 99", 2), ("-t 64 --device none", 64), ("--device none", 2)])
+def test_threads_that_have_cpus_or_no_work_are_no_fault(load, flags, cpus):
+    app = running(load(f"{flags} -c 4096", cpus=cpus, mapped_layers=0))
+    assert {each.severity for each in judged(app)[1][0].findings} <= {"info"}

@@ -7,6 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from doctor.evidence.system import processor
+from doctor.evidence.system.cores import usable_cores
 from feed.base.files import to_json
 from feed.hardware.target import Target
 from tests.engine.models import sparse
@@ -68,7 +69,7 @@ def test_the_cores_are_bounded_by_every_cgroup_above(tmp_path, group, files, mos
     for name, content in {"proc/self/cgroup": group, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert processor.usable_cores(str(tmp_path)) == min(most, len(os.sched_getaffinity(0)))
+    assert usable_cores(str(tmp_path)) == min(most, len(os.sched_getaffinity(0)))
 
 
 def test_the_bandwidth_is_not_measured_in_more_than_a_quarter_of_the_free_ram():

@@ -100,7 +100,9 @@ def _only_timed(evidence: Evidence, timed: Source) -> Lead | None:
     eager = run.option("eager") if run.app == "vllm" else None
     if run.speed and not 0 < run.speed.value < GPUS_PACE and not eager:
         return None
-    summary = "No failure is in this log, and it shows a speed but no load. If that is too low, most often"
+    summary = (
+        "No failure is in this log, and it shows a speed, but not where the model went. If that is too low, most often"
+    )
     lead = replace(_GUESS, sources=(timed,))
     if run.app == "vllm":
         summary += " eager mode keeps it from using CUDA graphs." if eager else " a setting turns the fast paths off."
