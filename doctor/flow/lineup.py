@@ -45,7 +45,7 @@ def run_add(
     view.show(Started("select", f"Looking up {spec}"))
     proven, machine = _installed(live, view)
     _require_flags(proven, flags, running)
-    no_room = no_room_beside([proven.candidate], Store(home()))
+    no_room = no_room_beside([proven.candidate], Store(home()), flags)
     best, tick = best_for(proven.candidate, machine, Wish.of(context, flags), no_room), progress(view, "select")
     model = with_wanted_projector(refine(resolve(spec, None, tick, best), tick), flags)
     model = with_usable_projector(model, proven.candidate.offer.package)

@@ -155,7 +155,7 @@ def _model(
     """The model that is named or chosen, and why a better one was passed over."""
     if request.kept_model:
         return request.kept_model, None
-    no_room = no_room_beside(selection.candidates, store)
+    no_room = no_room_beside(selection.candidates, store, request.flags)
     if request.model:
         # With --engine-only, a named model still rules out the builds that could not load it.
         best = best_for(selection.candidates[0], machine, request.wish, no_room)

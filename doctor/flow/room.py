@@ -7,9 +7,11 @@ from pathlib import Path
 from msgspec import Struct
 
 from doctor.flow.fitting import loads
+from doctor.flow.obtaining import with_usable_projector, with_wanted_projector
 from engine.adapters.registry import adapter_named
 from engine.install.store import Store
 from engine.models.choose import NoRoom
+from engine.models.fetch import missing_of_estimate
 from engine.models.hub import cache
 from engine.models.model import Model
 from feed.base.disk import lack_of_space
@@ -46,7 +48,7 @@ def together(*needs: dict[Path, int]) -> dict[Path, int]:
     return {folder: count for folder, count in totals.items() if count}
 
 
-def no_room_beside(candidates: Sequence[Candidate], store: Store) -> NoRoom:
+def no_room_beside(candidates: Sequence[Candidate], store: Store, flags: tuple[str, ...] = ()) -> NoRoom:
     """Why the disk cannot take a model and the best of these engines that loads it."""
     cost: Callable[[int], EngineCost] = remembered(lambda place: engine_cost(candidates[place], store))
 
@@ -55,9 +57,10 @@ def no_room_beside(candidates: Sequence[Candidate], store: Store) -> NoRoom:
             return None
         known = [loads(each.offer, model) for each in candidates]
         place = next((known.index(answer) for answer in (True, None) if answer in known), 0)
-        download = max(0, model.size + model.projector_size - cache.used_space(str(model.repo), str(model.quant)))
-        copy = engines_copy(candidates[place].offer.package, model)
-        return lack_of_space(model.title, together({cache.root(): download}, copy, cost(place).disk))
+        package = candidates[place].offer.package
+        model = with_usable_projector(with_wanted_projector(model, flags), package)
+        download = {cache.root(): missing_of_estimate(model) + model.projector_size}
+        return lack_of_space(model.title, together(download, engines_copy(package, model), cost(place).disk))
 
     return no_room
 

@@ -72,9 +72,14 @@ def missing_bytes(model: Model) -> int:
     if model.path or (model.convert and _is_converted(model)):
         return 0
     if not (model.repo and model.revision):
-        return model.size
+        return missing_of_estimate(model)
     files = (*model.files, model.projector and model.projector.file)
     return sum(_missing(model.repo, model.revision, file) for file in files if file)
+
+
+def missing_of_estimate(model: Model) -> int:
+    """For a model whose files are not listed yet. A half-done download counts, so that it can go on."""
+    return max(0, model.size - (cache.used_space(model.repo, model.quant) if model.repo and model.quant else 0))
 
 
 def needed_space(model: Model) -> dict[Path, int]:

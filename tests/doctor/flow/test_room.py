@@ -81,3 +81,18 @@ def test_the_copy_that_ollama_makes_of_shards_counts(leave_free, doctor_home):
     candidates = selection_for([offer("sm_90", engine="ollama")], computer("H100 80GB"), Request(), None).candidates
     no_room = no_room_beside(candidates, Store(doctor_home))
     assert (no_room(LARGE), no_room(replace(LARGE, shards=2)).id) == (None, "memory.disk")
+
+
+def test_a_half_done_download_goes_on_where_the_whole_would_not_fit(leave_free, plan):
+    leave_free(12 * GB)
+    held("blobs/abc.part", 35 * GB)
+    planned = plan(computer("H100 80GB"), model=LARGE.id)
+    assert planned.model_download == LARGE.size - 35 * GB
+
+
+def test_a_projector_takes_room_only_if_it_is_fetched(leave_free, doctor_home):
+    model = next(each for each in MODELS.values() if each.projector_size > GB // 2)
+    candidates = selection_for([offer("sm_90")], computer("H100 80GB"), Request(), None).candidates
+    leave_free(model.size + GB // 4)
+    lacks = [no_room_beside(candidates, Store(doctor_home), flags)(model) for flags in ((), ("--no-mmproj",))]
+    assert [bool(each) for each in lacks] == [True, False]
