@@ -38,6 +38,7 @@ def test_a_reworded_error_gets_the_cause_of_those_it_reads_like_as_a_guess(line,
         ("RuntimeError: Triton Error [HIP]:  Code: 1, Messsage: invalid argument", "engine.bug"),
         ("RuntimeError: CUDA driver error: invalid argument", "engine.bug"),
         ('Error: invalid argument "x" for "--keepalive" flag', "input.usage"),
+        ("Error: invalid argument, expected a number", "input.usage"),
     ],
 )
 def test_a_calls_invalid_argument_is_not_one_of_the_command_line(line, cause):

@@ -11,6 +11,9 @@ from tests.doctor.test_explain import LOGS
 REAL = tomllib.loads((LOGS / "real.toml").read_text("utf-8"))["logs"]
 OOM = "cudaMalloc failed: out of memory"
 SPEEDS = "[ Prompt: 92.8 t/s | Generation: 18.8 t/s ]"
+BANNER = "available commands:\n  /exit or Ctrl+C     stop or exit\n\n\n"
+TIMED = "total duration:       1.4s"
+AGAIN = "$ ollama run smol\n>>> Send a message (/? for help)"
 
 
 def errors(text):
@@ -32,10 +35,10 @@ def test_a_healthy_chat_raises_no_alarm(name):
 @pytest.mark.parametrize(
     "chat",
     [
-        f"> What is this: {OOM}?\n\nYour card is full.\n\n{SPEEDS}",
-        f"available commands:\n  /exit or Ctrl+C     stop or exit\n\n> Name an error\n\nOne is\n{OOM}\n\n{SPEEDS}",
-        f">>> What is {OOM}?\nYour card is full.\n\n>>> Send a message (/? for help)",
-        f">>> Name an error\nOne is {OOM}.\n\n>>> Another\nSegmentation fault\n\ntotal duration: 1.4s",
+        f"{BANNER}> What is this: {OOM}\n\nYour card is full.\n\n{SPEEDS}",
+        f"{BANNER}> Hello\n\nHi\n\n{SPEEDS}\n\n> Name an error\n\nOne is\nError: {OOM}\n\n{SPEEDS}",
+        f">>> What is {OOM}?\nYour card is full.\n\n{AGAIN}",
+        f">>> Why does llama.cpp crash?\nIt prints:\nSegmentation fault\n\n{TIMED}",
     ],
 )
 def test_an_error_that_a_chat_speaks_of_is_none(chat):
@@ -45,20 +48,33 @@ def test_an_error_that_a_chat_speaks_of_is_none(chat):
 @pytest.mark.parametrize(
     "log",
     [
-        f"> How are you?\n\nHi\n{OOM}\nAborted",
-        f"> How are you?\n\n{OOM}\n\n[ Prompt: 0.0 t/s | Generation: 0.0 t/s ]",
-        f"> How are you?\n\nHi\nggml_backend_cuda_buffer_type_alloc_buffer: {OOM}\n\n{SPEEDS}",
-        f"> How are you?\n\nHi\n\n{SPEEDS}\n{OOM}",
-        f"> How are you?\n\nHi\n\n{SPEEDS}\n{OOM}\n> Again?\n\nHi\n\n{SPEEDS}",
-        f"> {OOM}\n> How are you?\n> {SPEEDS}",
-        f"> {OOM}\n\nOn my other machine it runs:\n{SPEEDS}",
-        f">>> How are you?\nError: llama runner process has terminated: {OOM}\n>>> Send a message (/? for help)",
-        f">>> model.generate(tokens)\n{OOM}\n>>> exit()",
+        f"{BANNER}> Hello\n\nHi\n{OOM}\nAborted",
+        f"{BANNER}> Hello\n\n{OOM}\n\n[ Prompt: 0.0 t/s | Generation: 0.0 t/s ]",
+        f"{BANNER}> Hello\n\nHi\nggml_backend_cuda_buffer_type_alloc_buffer: {OOM}\n\n{SPEEDS}",
+        f"{BANNER}> Hello\n\nHi\n\n{SPEEDS}\n{OOM}",
+        f"{BANNER}> Hello\n\nHi\n\n{SPEEDS}\nA larger model gives\n> {OOM}\nand the small one\n{SPEEDS}",
+        f"{BANNER}> Hello\n{OOM}\n$ llama-cli -m m.gguf -ngl 10\n{BANNER}> Hello\nHi\n{SPEEDS}",
+        f"> Can you post the log?\n\n{OOM}\n\nOn my other machine it runs:\n{SPEEDS}",
+        f">>> Hello\nHe asked me toError: {OOM}\n{AGAIN}",
+        f">>> Hello\n{OOM}\n>>> Hello again\nHi\n{TIMED}",
+        f">>> Hello\n{OOM}\n$ ollama run --verbose smol Hello\nHi\n{TIMED}",
+        f">>> Hello\nJan 02 10:00:00 box ollama[7]: {OOM}\nHi\n{TIMED}",
+        f">>> NVIDIA GPU installed.\n{OOM}\n{TIMED}",
+        f">>> x\n{OOM}\n>>> exit()",
         f'print("loading"); {OOM}',
     ],
 )
 def test_an_engines_own_error_in_or_beside_a_chat_counts(log):
     assert errors(log) == ["memory.vram"]
+
+
+def test_a_context_stretched_with_yarn_is_no_suspect():
+    log = "main: warning: scaling RoPE frequency by 0.25.\nllama_perf_context_print: eval time = 9.0 ms / 9 runs"
+    assert "RoPE" not in str(explain_text(log))
+
+
+def test_a_socket_that_may_not_be_made_is_no_port():
+    assert errors("Error: listen unix /run/ollama.sock: bind: permission denied") == ["state.unwritable"]
 
 
 def test_a_spinner_that_rubs_itself_out_is_not_quoted():

@@ -107,10 +107,10 @@ def test_noise_is_told_from_rules_bars_and_dumps(line, expected):
     ("answer", "broken"),
     [
         (f"A googol is {10**100}.", False),
-        (f"{2**63:b}", False),
+        (f"In binary: {2**63:b}, a one and 63 zeros", False),
         (f"It is {2**64 - 1:b}.", False),
-        ("1" * 90, True),
-        ("1" + "0" * 300, True),
+        ("1" * 64, True),
+        ("1" + "0" * 100, True),
         ("0" * 64, True),
     ],
 )

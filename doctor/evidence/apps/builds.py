@@ -56,10 +56,7 @@ def running_build(engine: str, program: str, view: View) -> Build:
     if not in_use:
         unused = [_with_obstacles(backend, engine, view) for backend in unused]
     code = next((path for pattern in _CPU_CODE for path in own if re.fullmatch(pattern, name_of(path))), program)
-    features = cpu_features([code], view)
-    if features is None and engine == "ollama" and code == program and _is_modular_ollama(program, view):
-        features = ()  # Its vector code is all in the libraries that it has not loaded.
-    return Build(backends=(*in_use, *unused), cpu_features=features, cpu_code=code)
+    return Build(backends=(*in_use, *unused), cpu_features=cpu_features([code], view), cpu_code=code)
 
 
 def build_on_disk(engine: str, program: str, view: View, *, deep: bool) -> Build:
@@ -70,7 +67,7 @@ def build_on_disk(engine: str, program: str, view: View, *, deep: bool) -> Build
     own = [path for path in followed.binaries if path == program or is_engine_file(path)]
     view = view._replace(loaded=frozenset(own))
     files = plug_ins(engine, program, own, view)
-    if engine == "ollama" and not files and not _is_modular_ollama(program, view):
+    if engine == "ollama" and not files and not is_modular_ollama(program, view):
         return Build()
     backends = [_with_obstacles(Backend(name=backend_named(path) or "", path=path), engine, view) for path in files]
     if not backends:
@@ -142,7 +139,7 @@ def _folders(engine: str, program: str, own: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([home, *folders] if engine == "llama.cpp" else folders))
 
 
-def _is_modular_ollama(program: str, view: View) -> bool:
+def is_modular_ollama(program: str, view: View) -> bool:
     """Before 0.5.8 its GPU code lay in runners, or inside the program. On a Mac it is built in."""
     folders = _folders("ollama", program, ())
     if any(view.matches(folder, "runners") for folder in folders):

@@ -63,6 +63,10 @@ def _build(app: App, members: list[Observed], view: View) -> Build:
     if app.engine == "lm-studio":
         folder, runtime = os.path.split(os.path.dirname(build.cpu_code))
         return replace(build, backends=lm_studio.gpu_runtimes(folder, runtime, view.root))
+    bare = app.loads and build.cpu_code == app.program and build.cpu_features is None
+    if app.engine == "ollama" and bare and builds.is_modular_ollama(app.program, view):
+        # Its vector code is all in the libraries that it has not loaded.
+        build = replace(build, cpu_features=())
     if app.engine == "ollama" and not any(backend.loaded for backend in backends):
         # It passes over a back end that has no code for the card.
         return replace(build, backends=tuple(builds.with_gpu_code(backend, view) for backend in backends))

@@ -29,9 +29,8 @@ def model_files(seen: Observed) -> list[str]:
 
 def with_model(load: Load, path: str, seen: Observed) -> Load:
     """With what the file at `path` tells. Where it cannot be read, only its name."""
-    load = replace(
-        load, name=names.stem(name_of(path)), pid=seen.pid, cpus=cpus_of(seen.pid) if load.asked.threads else None
-    )
+    cpus = cpus_of(seen.pid, seen.env) if load.asked.threads else None
+    load = replace(load, name=names.stem(name_of(path)), pid=seen.pid, cpus=cpus)
     first = Path(seen.reach(path))
     try:
         first = first.with_name(names.shard_names(first.name)[0])

@@ -18,7 +18,7 @@ _BESIDE_THE_POINT = re.compile(
     r"|\b(?:time|level|source)=\S+|%[-\d.]*[lz]*[a-z]|\{\w*\}|\bllama[-.\x20](?:server|runner|cli|cpp)\b"
 )
 # A system's or a GPU library's status, where no argument of the command line follows.
-_EINVAL = re.compile(r"invalid argument\b(?!:\W*\w|\x20['\"`]?[-\w])", re.I)
+_EINVAL = re.compile(r"invalid argument\b(?!:\W*\w|\(s\)|,\x20expect|\x20['\"`]?[-\w])", re.I)
 _PATTERN_SYNTAX = re.compile(r"\\x\w\w|\\\w|\{[\d,]*\}|\[[^]]*\]|<\w+>|\(\?-?i?:")
 _CODE = r"0x\w+|(?<![\w.:/-])-?\d{1,10}(?![\w:/-]|\.\d)"
 _WORD = re.compile(rf"{_CODE}|[A-Z]{{2,}}(?![a-z])|[A-Za-z][a-z]+")

@@ -21,9 +21,9 @@ _RULE = "-=_*~+|. ─━═"
 _LEAST_WORDS = 12
 # Rules, progress bars, hex dumps and masked secrets repeat too.
 _OF_A_WORD = re.compile(r"[^\W\d_a-fxA-FX]|[?▅⁇]")
-_DIGIT_AGAIN = re.compile(r"(?<![\d.=-])([1-9])\1{39}|(?<![\w.])[1-9]{1,3}0{56}")
-# Numbers that people ask for: a power of the base, up to 2^128, and the largest that a machine's word holds.
-_ROUND_NUMBER = re.compile(r"(?<![\d.])(?:10{1,128}|1{31,32}|1{63,64}|1{127,128})(?!\d)")
+_DIGIT_AGAIN = re.compile(r"(?<![\d.=-])([1-9])\1{39}|(?<![\w.])(?!10)[1-9]{1,3}0{56}")  # not a power of the base
+# A power of the base, or one less in binary, in a sentence that goes on: a model that sticks does not come to a stop.
+_ROUND_NUMBER = re.compile(r"(?<=[a-z:=] )(?:10+|1+)(?=[.,](?!\d))")
 _MARK = re.compile(r"<[|｜][^|｜<>\s]{1,30}[|｜]>")  # noqa: RUF001
 # Most vocabularies start with ASCII from `!` on, and a model that computes nothing picks among its first tokens.
 _FIRST_TOKENS = re.compile(r"[!-O]{20,}")

@@ -1,9 +1,13 @@
 """How much of the CPU a process may use."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Mapping
 
-from doctor.evidence.system.reading import number, text
+from doctor.evidence.system.reading import names, number, text
+
+_PINNING = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"}
 
 
 def usable_cores(root: str = "") -> int | None:
@@ -15,14 +19,17 @@ def usable_cores(root: str = "") -> int | None:
     return max(1, min([cores, *_quotas(root)]))
 
 
-def cpus_of(pid: int) -> int | None:
-    """How many threads another process can run at once: its affinity, and the whole CPUs in its cgroup's quota."""
+def cpus_of(pid: int, env: Mapping[str, str]) -> int | None:
+    """How many threads another process can run at once: by its threads' affinities, and by its cgroup's quota."""
     if sys.platform != "linux":
         return os.cpu_count()
-    try:
-        return max(1, min([len(os.sched_getaffinity(pid)), *_quotas("", str(pid))]))
-    except OSError:
-        return None
+    allowed: set[int] = set()
+    for thread in names(f"/proc/{pid}/task"):
+        with contextlib.suppress(OSError):
+            allowed |= os.sched_getaffinity(int(thread))
+    # OpenMP then pins each thread to a CPU of its own, and the workers may not exist yet.
+    count = os.cpu_count() if _PINNING & env.keys() else len(allowed)
+    return max(1, min([count, *_quotas("", str(pid))])) if count else None
 
 
 def _quotas(root: str, pid: str = "self") -> list[int]:

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -14,6 +15,7 @@ from doctor.evidence.apps.installed import app_of_command, installed_apps
 from doctor.evidence.apps.loads import reported_by_ollama
 from doctor.evidence.apps.processes import Observed, open_files
 from doctor.evidence.apps.recognise import engine_in
+from doctor.evidence.system.cores import cpus_of, usable_cores
 from engine.driver.records import Card, NvmlProbe
 from engine.driver.run import NvmlRun
 from feed.base.failures import BadInput
@@ -140,3 +142,10 @@ def test_what_is_no_app_is_refused_with_the_names_that_are_known(name):
     with pytest.raises(BadInput) as refused:
         installed_apps(name, {"PATH": "/bin"})
     assert "ollama" in refused.value.finding.fix.text
+
+
+def test_a_process_that_openmp_pins_still_has_every_cpu():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as pinned:
+        os.sched_setaffinity(pinned.pid, [min(os.sched_getaffinity(0))])
+        assert cpus_of(pinned.pid, {}) == 1
+        assert cpus_of(pinned.pid, {"OMP_PROC_BIND": "true"}) >= usable_cores()

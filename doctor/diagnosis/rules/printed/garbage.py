@@ -34,7 +34,7 @@ _NO_IQ_WEIGHTS = re.compile(r"Q[5-8]_|F16|F32|(?<!I)(?<!UD-)Q4_", re.I)  # Unslo
 _SPOILT: dict[Spoiler, tuple[str, str]] = {
     "template": ("the model does not get its own chat template", "garbage.untemplated"),
     "context": ("the text outran the context, and part of it was dropped", "garbage.overrun"),
-    "rope": ("flags replace the model's own RoPE settings", "garbage.rope"),
+    "rope": ("a flag replaces the model's own RoPE base", "garbage.rope"),
 }
 
 
