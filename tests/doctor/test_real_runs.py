@@ -54,6 +54,7 @@ def test_an_error_that_a_chat_speaks_of_is_none(chat):
         f"{BANNER}> Hello\n\nHi\n\n{SPEEDS}\n{OOM}",
         f"{BANNER}> Hello\n\nHi\n\n{SPEEDS}\nA larger model gives\n> {OOM}\nand the small one\n{SPEEDS}",
         f"{BANNER}> Hello\n{OOM}\n$ llama-cli -m m.gguf -ngl 10\n{BANNER}> Hello\nHi\n{SPEEDS}",
+        f"{BANNER}> Hello\n\n{OOM}\nAborted (core dumped)\n\nWith fewer layers it works:\n{SPEEDS}",
         f"> Can you post the log?\n\n{OOM}\n\nOn my other machine it runs:\n{SPEEDS}",
         f">>> Hello\nHe asked me toError: {OOM}\n{AGAIN}",
         f">>> Hello\n{OOM}\n>>> Hello again\nHi\n{TIMED}",

@@ -12,8 +12,8 @@ from doctor.evidence.log.scan import Hit, Log
 _ASKED = r"(?:^\x20+/\w+\x20[^\n]*|Generation: [\d.,]+ t/s \])\n\n+>\x20\S"
 _ASKED_OF_OLLAMA = r"^>>>\x20\S"
 _ANSWERED = r"^\[ Prompt: [\d.,]+ t/s \| Generation: ([\d.,]+)|^total duration:\x20+(\d[\d.]*)"
-_STARTED_AGAIN = r"/exit or Ctrl\+C|\bollama\x20run\x20"
-PATTERNS = (_ASKED, _ASKED_OF_OLLAMA, _ANSWERED, _STARTED_AGAIN)
+_BROKEN_OFF = r"/exit or Ctrl\+C|\bollama\x20run\x20|^>\x20\S|^Aborted|^terminate called|\(core dumped\)"
+PATTERNS = (_ASKED, _ASKED_OF_OLLAMA, _ANSWERED, _BROKEN_OFF)
 
 # Python's prompt looks like ollama's, and so do the steps of ollama's installer.
 NO_QUESTION = (
@@ -22,7 +22,7 @@ NO_QUESTION = (
 )
 # An engine's own line in the middle of a turn has a time, a level or the name of a function.
 _LOGGED = re.compile(
-    r"\d\.\d\d\.\d{3}\.\d{3} |\d:\d\d:\d\d|level=|^\W?(?:\w+_\w+|decode|init|warning): |^(?:srv|slot) "
+    r"\d\.\d\d\.\d{3}\.\d{3} |\d:\d\d:\d\d|level=|^\W?(?:\w+_\w+|decode|init|warning|error): |^(?:srv|slot) "
 )
 _LONGEST_TURN = 200  # lines
 
@@ -50,7 +50,7 @@ def _prompts(line: int, log: Log) -> list[int]:
 
 
 def _end_of_turn(line: int, log: Log) -> Hit | None:
-    """The speed of the turn that this line is in, if nothing else began before that."""
+    """The speed of the turn that this line is in, if nothing else began or died before that."""
     prompts = _prompts(line, log)
     if (start := max((each for each in prompts if each <= line), default=None)) is None:
         return None
@@ -60,4 +60,4 @@ def _end_of_turn(line: int, log: Log) -> Hit | None:
     asked = (hit.text.rstrip() for hit in log.between(_ASKED_OF_OLLAMA, start, start))
     if any(says(NO_QUESTION, text) and not text.endswith("?") for text in asked):
         return None
-    return None if log.between(_STARTED_AGAIN, start + 1, end.line) else end
+    return None if log.between(_BROKEN_OFF, start + 1, end.line) else end
