@@ -188,11 +188,8 @@ def _costed(selection: Selection, model: Model | None, request: Request, machine
     offer = candidate.offer
     model = model and with_usable_projector(model, offer.package)
     cost = engine_cost(candidate, store)
-    disk = (
-        together(fetch.needed_space(model), engines_copy(offer.package, model), cost.disk)
-        if model
-        else together(cost.disk)
-    )
+    for_model = (fetch.needed_space(model), engines_copy(offer.package, model)) if model else ()
+    disk = together(*for_model, cost.disk)
     require_space("This", disk)
     memory = memory_for(candidate, model, machine, request.wish) if model else None
     return Plan(

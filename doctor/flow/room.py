@@ -1,5 +1,6 @@
 """What an engine and a model write to the disk. The choice of a model and the plan both count by it."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache as remembered
 from pathlib import Path
@@ -44,8 +45,8 @@ def engines_copy(package: Package, model: Model) -> dict[Path, int]:
 
 
 def together(*needs: dict[Path, int]) -> dict[Path, int]:
-    totals = {folder: sum(need.get(folder, 0) for need in needs) for each in needs for folder in each}
-    return {folder: count for folder, count in totals.items() if count}
+    """Without the folders that get nothing."""
+    return dict(sum(map(Counter, needs), Counter()))
 
 
 def no_room_beside(candidates: Sequence[Candidate], store: Store, flags: tuple[str, ...] = ()) -> NoRoom:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from engine.install.store import Store
 from feed.base.failures import Failure
 from tests.support.archives import member, offer_of, symlink, write_archive
-from tests.support.materials import need
+from tests.support.disks import own_disk
 from tests.support.web import serve
 
 LIBRARY = random.Random(0).randbytes(200_000)
@@ -190,12 +190,8 @@ def test_the_lock_dies_with_its_process_and_its_leftovers_are_swept(store, offer
 )
 def test_a_home_that_cannot_take_the_install(store, offer, options, expected):
     """On a small file system of its own. It looks roomy at first, as when something else fills it meanwhile."""
-    unshare = ["unshare", "-rm"]
-    need(shutil.which("unshare") and subprocess.run([*unshare, "true"]).returncode == 0, "mount namespaces")
-    store.root.mkdir()
     roomy = "import shutil, types; shutil.disk_usage = lambda _: types.SimpleNamespace(free=10**9)\n"
-    mount = f'mount -t tmpfs -o {options} none "$DOCTOR_HOME" && exec "$@"'
-    assert child(roomy + REPORTING, offer, *unshare, "sh", "-c", mount, "sh").communicate()[0].strip() == expected
+    assert child(roomy + REPORTING, offer, *own_disk(store.root, options)).communicate()[0].strip() == expected
 
 
 # For each number that it reads, forks a run that kills itself just before that file operation.

@@ -8,13 +8,13 @@ from tests.support.materials import need
 UNSHARE = ["unshare", "-rm"]
 
 
-def mounting(folder, size):
+def mounting(folder, options):
     """A prefix for a command in a mount namespace. An empty disk takes no memory, however large."""
     folder.mkdir(exist_ok=True)
-    return ["sh", "-c", f'mount -t tmpfs -o size={size} none "$0" && exec "$@"', folder]
+    return ["sh", "-c", f'mount -t tmpfs -o {options} none "$0" && exec "$@"', folder]
 
 
-def own_disk(folder, size):
+def own_disk(folder, options):
     """The prefix of a command that finds an empty disk at `folder`."""
     need(shutil.which("unshare") and subprocess.run([*UNSHARE, "true"]).returncode == 0, "mount namespaces")
-    return [*UNSHARE, *mounting(folder, size)]
+    return [*UNSHARE, *mounting(folder, options)]

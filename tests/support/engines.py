@@ -31,9 +31,7 @@ def preload(engine, doctor_home):
             (doctor_home / "downloads" / archive.name).write_bytes(archive.read_bytes())
 
 
-def cpu_engine():
-    """The folder of the real llama.cpp CPU build."""
-    offer = bundled_offer("llama.cpp")
-    return cached(
-        f"engine-{offer.package.id}", lambda folder: unpack_all(fetch_files(offer, archives("llama.cpp")), folder)
-    )
+def cpu_engine(engine="llama.cpp"):
+    """The folder of its real CPU build."""
+    offer = bundled_offer(engine)
+    return cached(f"engine-{offer.package.id}", lambda folder: unpack_all(fetch_files(offer, archives(engine)), folder))

@@ -2,6 +2,7 @@
 
 import hashlib
 
+from doctor.flow.machine import Machine
 from feed.backends.registry import described
 from feed.catalog.packages import File, Needs, Offer, Package
 from feed.hardware import lookup
@@ -29,3 +30,8 @@ def offer(archs="", version="1", *, engine="llama.cpp", build="x", isa=None, tru
 def machine(*gpus, driver=None, cuda=None, platform="linux-x86_64", **more):
     cuda = cuda or lookup.cuda_for_driver(driver or "")
     return described(Target(platform=platform, gpus=tuple(map(parse_gpu, gpus)), driver=driver, cuda=cuda, **more))
+
+
+def computer(*gpus, gigabytes=32, **more):
+    target = machine(*gpus, driver="580" if gpus else None, ram=gigabytes * 2**30, **more)
+    return Machine(env={}, target=target, has_gpu=bool(gpus), faults=())

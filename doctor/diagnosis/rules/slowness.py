@@ -2,10 +2,11 @@
 
 from msgspec.structs import replace
 
+from doctor.diagnosis.rules import ollama
 from doctor.diagnosis.rules.leads import Lead, cite
 from doctor.diagnosis.rules.offload import experts_on_cpu
 from doctor.diagnosis.rules.placement import cpu_share
-from doctor.evidence.known import Evidence
+from doctor.evidence.known import Evidence, Run
 from doctor.evidence.signs import Depth
 
 _MANY_THREADS = 48
@@ -16,7 +17,7 @@ _VECTORS = {"avx", "avx2", "asimd"}
 def slow_build(evidence: Evidence) -> Lead | None:
     """The build lacks this CPU's vector instructions, and the CPU has work to do."""
     run, present = evidence.run, evidence.machine.host.cpu_features
-    if not run.cpu_features or (cpu_share(run) == 0 and not experts_on_cpu(run)):
+    if not run.cpu_features or _cpu_is_idle(run):
         return None
     used = run.cpu_features.value
     if present is None:
@@ -30,6 +31,10 @@ def slow_build(evidence: Evidence) -> Lead | None:
         return None
     summary = f"This CPU has {best.upper()}, and the build does not use it, which makes it much slower on the CPU."
     return Lead("engine.slow-build", Depth.SLOW, "certain", summary, cite(run.cpu_features))
+
+
+def _cpu_is_idle(run: Run) -> bool:
+    return cpu_share(run) == 0 and not experts_on_cpu(run)
 
 
 def wrong_gpu(evidence: Evidence) -> Lead | None:
@@ -48,7 +53,7 @@ def _left_to_vulkan(evidence: Evidence) -> Lead | None:
     run, listed = evidence.run, evidence.run.gpu_listed
     if evidence.probed or not listed or listed.value != "Vulkan" or "NVIDIA" not in listed.source.text:
         return None
-    if evidence.shown("cuda-listed") or run.at_a_gpus_pace or "OLLAMA_LLM_LIBRARY" in evidence.machine.env:
+    if evidence.shown("cuda-listed") or run.at_a_gpus_pace or ollama.LIBRARY in evidence.machine.env:
         return None
     if evidence.machine.env.get("CUDA_VISIBLE_DEVICES") == "-1":
         # That is how one chooses Vulkan.
@@ -63,22 +68,19 @@ def _left_to_vulkan(evidence: Evidence) -> Lead | None:
 
 def too_many_threads(evidence: Evidence) -> Lead | None:
     """ggml's threads spin while they wait for each other, so one that has no core holds up all."""
-    threads, cpus = evidence.run.threads, evidence.run.cpus
-    share = cpu_share(evidence.run)
-    if not threads or (evidence.probed and share == 0 and not experts_on_cpu(evidence.run)):
+    run = evidence.run
+    threads, cpus = run.threads, run.cpus
+    if not threads or (evidence.probed and _cpu_is_idle(run)):
         return None
-    lead = Lead("engine.slow-build", Depth.SLOW, "likely", "", cite(threads), advice="slow.threads", blame="settings")
+    sources = cite(threads, cpus)
+    lead = Lead("engine.slow-build", Depth.SLOW, "likely", "", sources, advice="slow.threads", blame="settings")
     if cpus and threads.value > cpus.value:
         summary = (
             f"It runs {threads.value} threads, and can run only {cpus.value} at once, so they spend their time waiting."
         )
-        sources = cite(threads, cpus) if evidence.probed else lead.sources
-        return replace(lead, summary=summary, sources=sources, severity="warning")
-    if (
-        evidence.probed
-        or threads.value < _MANY_THREADS
-        or (evidence.run.has_backend if share is None else share < _MOSTLY)
-    ):
+        return replace(lead, summary=summary, severity="warning")
+    share = cpu_share(run)
+    if evidence.probed or threads.value < _MANY_THREADS or (run.has_backend if share is None else share < _MOSTLY):
         return None
     summary = f"It runs {threads.value} threads. Where it may use fewer cores, that is far slower than a few threads."
     return replace(lead, depth=Depth.NOISE, confidence="possible", summary=summary, severity="warning")

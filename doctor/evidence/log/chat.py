@@ -4,6 +4,7 @@ To hide a real error costs more than a false alarm, so an answer counts as one o
 """
 
 import re
+from typing import NamedTuple
 
 from doctor.evidence.log.patterns import says
 from doctor.evidence.log.scan import Hit, Log
@@ -27,37 +28,40 @@ _LOGGED = re.compile(
 _LONGEST_TURN = 200  # lines
 
 
+class _Turn(NamedTuple):
+    start: int
+    speed: Hit
+
+
 def is_talk(hit: Hit, log: Log) -> bool:
     """It is a question, or part of an answer that came to its end."""
-    if is_question(hit, log):
+    if _asks_ollama(hit.line, log):
         return True
-    end = _end_of_turn(hit.line, log)
+    if (turn := _turn_of(hit.line, log)) is None:
+        return False
     # llama.cpp prints its speeds after a failed request too, as zeros.
-    return bool(end and end.value.strip("0.,")) and not _LOGGED.search(hit.context)
+    return turn.start == hit.line or (bool(turn.speed.value.strip("0.,")) and not _LOGGED.search(hit.context))
 
 
 def is_question(hit: Hit, log: Log) -> bool:
-    if any(each.text.rstrip().endswith("?") for each in log.between(_ASKED_OF_OLLAMA, hit.line, hit.line)):
-        return True
-    return hit.line in _prompts(hit.line, log) and _end_of_turn(hit.line, log) is not None
+    turn = _turn_of(hit.line, log)
+    return (turn is not None and turn.start == hit.line) or _asks_ollama(hit.line, log)
 
 
-def _prompts(line: int, log: Log) -> list[int]:
-    """The lines near this one that start a turn."""
+def _asks_ollama(line: int, log: Log) -> bool:
+    return any(hit.text.rstrip().endswith("?") for hit in log.between(_ASKED_OF_OLLAMA, line, line))
+
+
+def _turn_of(line: int, log: Log) -> _Turn | None:
+    """The turn that this line is in, if nothing else began or died before its speed."""
     first, last = line - _LONGEST_TURN, line + _LONGEST_TURN
-    prompts = (hit for pattern in (_ASKED, _ASKED_OF_OLLAMA) for hit in log.between(pattern, first, last))
-    return sorted(hit.lines[-1] for hit in prompts)
-
-
-def _end_of_turn(line: int, log: Log) -> Hit | None:
-    """The speed of the turn that this line is in, if nothing else began or died before that."""
-    prompts = _prompts(line, log)
+    prompts = [hit.lines[-1] for pattern in (_ASKED, _ASKED_OF_OLLAMA) for hit in log.between(pattern, first, last)]
     if (start := max((each for each in prompts if each <= line), default=None)) is None:
         return None
     end = next(iter(log.between(_ANSWERED, start, start + _LONGEST_TURN)), None)
     if end is None or end.line <= line or any(start < each < end.line for each in prompts):
         return None
-    asked = (hit.text.rstrip() for hit in log.between(_ASKED_OF_OLLAMA, start, start))
-    if any(says(NO_QUESTION, text) and not text.endswith("?") for text in asked):
+    asked = log.between(_ASKED_OF_OLLAMA, start, start)
+    if any(says(NO_QUESTION, hit.text.rstrip()) for hit in asked) and not _asks_ollama(start, log):
         return None
-    return None if log.between(_BROKEN_OFF, start + 1, end.line) else end
+    return None if log.between(_BROKEN_OFF, start + 1, end.line) else _Turn(start, end)

@@ -6,10 +6,9 @@ import sys
 
 from doctor.evidence.system.host import probe_host
 from engine.proving.tiny import write_tiny_model
-from feed.archives.unpacker import unpack_all
 from tests.support import engines
 from tests.support.cli import DOCTOR
-from tests.support.materials import cached, need
+from tests.support.materials import need
 from tests.support.ports import spare_port
 
 CHECK = [DOCTOR, "check", "--json"]
@@ -80,8 +79,7 @@ def test_each_running_engine_is_placed_and_its_cause_named(scenario, cuda_build,
 
 
 def test_a_cpu_only_ollama_and_llama_cpp_beside_a_4090(scenario, tmp_path):
-    archives = sorted(engines.archives("ollama").glob("*.conda"))
-    root = cached(f"engine-{engines.bundled_offer('ollama').package.id}", lambda folder: unpack_all(archives, folder))
+    root = engines.cpu_engine("ollama")
     ollama, server, model = root / "bin/ollama", engines.cpu_engine() / "bin/llama-server", tmp_path / "tiny.gguf"
     write_tiny_model(model)
     (tmp_path / "Modelfile").write_text(f"FROM {model}\n")
@@ -116,8 +114,7 @@ def test_a_cpu_only_ollama_and_llama_cpp_beside_a_4090(scenario, tmp_path):
 
 def test_real_engines_that_waste_the_cpu(scenario, tmp_path):
     need("avx" in probe_host().cpu_features, "a CPU with AVX")
-    archives = sorted(engines.archives("ollama").glob("*.conda"))
-    root = cached(f"engine-{engines.bundled_offer('ollama').package.id}", lambda folder: unpack_all(archives, folder))
+    root = engines.cpu_engine("ollama")
     server, model = engines.cpu_engine() / "bin/llama-server", tmp_path / "tiny.gguf"
     write_tiny_model(model)
     (tmp_path / "Modelfile").write_text(f"FROM {model}\n")

@@ -24,7 +24,7 @@ def dry_run(cli, upstream, tmp_path, doctor_home):
     """On a simulated machine whose model cache is on an empty disk of 1 TB, and whose RAM has a known speed."""
     upstream.publish()
     disk = tmp_path / "disk"
-    roomy = mounting(disk, "1T")
+    roomy = mounting(disk, "size=1T")
 
     def run(**described):
         # The choice goes by expected speed, and a fresh reading would be that of the busy machine under the tests.

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from doctor.flow.events import Noted, Selected, Trying
 from doctor.flow.fitting import refusal, selection_for, unsupported
-from doctor.flow.machine import Machine
 from doctor.flow.recommending import recommendation
 from doctor.flow.record import Record
 from doctor.flow.request import Listening, Request
@@ -18,17 +17,12 @@ from feed.trust import registry
 from tests.support.binaries import compile_c
 from tests.support.hub import Hub
 from tests.support.models import FAMILIES, MODELS
-from tests.support.offers import machine, offer
+from tests.support.offers import computer, machine, offer
 
 BUNDLED = registry.load("bundled").offers
 SMALL = FAMILIES["smollm"].models[0]
 GEMMA_4 = next(model for model in MODELS.values() if model.id.startswith("gemma-4-26b-a4b"))
 KEY = Listening(api_key="secret")
-
-
-def computer(*gpus, gigabytes=32, **more):
-    target = machine(*gpus, driver="580" if gpus else None, ram=gigabytes * 2**30, **more)
-    return Machine(env={}, target=target, has_gpu=bool(gpus), faults=())
 
 
 def recommended(family, host, **asked):

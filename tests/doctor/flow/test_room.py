@@ -4,7 +4,6 @@ import pytest
 from msgspec.structs import replace
 
 from doctor.flow.fitting import selection_for
-from doctor.flow.machine import Machine
 from doctor.flow.planning import make_plan
 from doctor.flow.request import Request
 from doctor.flow.room import no_room_beside
@@ -13,16 +12,12 @@ from engine.install.store import Store
 from engine.models.hub import cache
 from feed.base.failures import Failure
 from tests.support.models import MODELS
-from tests.support.offers import machine, offer
+from tests.support.offers import computer, offer
 from tests.support.views import Unattended
 
 GB = 10**9
+H100 = computer("H100 80GB", gigabytes=64)
 LARGE = MODELS["deepseek-r1-70b:q4_k_m"]
-
-
-def computer(*gpus):
-    target = machine(*gpus, driver="580" if gpus else None, ram=64 << 30)
-    return Machine(env={}, target=target, has_gpu=bool(gpus), faults=())
 
 
 @pytest.fixture
@@ -40,7 +35,7 @@ def plan(doctor_home):
 
 @pytest.mark.parametrize("gpus", [["H100 80GB"], ["RTX 4090 24G"], []], ids=["H100", "4090", "CPU"])
 def test_a_byte_too_little_for_a_plan_gives_a_smaller_model_until_none_is_left(leave_free, plan, gpus):
-    host, free, sizes = computer(*gpus), 60 * GB, []
+    host, free, sizes = computer(*gpus, gigabytes=64), 60 * GB, []
     with pytest.raises(Failure, match="of disk"):
         for _ in MODELS:
             leave_free(free)
@@ -72,13 +67,13 @@ def held(name, size):
 def test_only_its_own_files_in_the_cache_spare_a_model_room(leave_free, doctor_home, name, size, fits):
     leave_free(10 * GB)
     held(name, size)
-    candidates = selection_for([offer("sm_90")], computer("H100 80GB"), Request(), None).candidates
+    candidates = selection_for([offer("sm_90")], H100, Request(), None).candidates
     assert (no_room_beside(candidates, Store(doctor_home))(LARGE) is None) == fits
 
 
 def test_the_copy_that_ollama_makes_of_shards_counts(leave_free, doctor_home):
     leave_free(60 * GB)
-    candidates = selection_for([offer("sm_90", engine="ollama")], computer("H100 80GB"), Request(), None).candidates
+    candidates = selection_for([offer("sm_90", engine="ollama")], H100, Request(), None).candidates
     no_room = no_room_beside(candidates, Store(doctor_home))
     assert (no_room(LARGE), no_room(replace(LARGE, shards=2)).id) == (None, "memory.disk")
 
@@ -86,13 +81,13 @@ def test_the_copy_that_ollama_makes_of_shards_counts(leave_free, doctor_home):
 def test_a_half_done_download_goes_on_where_the_whole_would_not_fit(leave_free, plan):
     leave_free(12 * GB)
     held("blobs/abc.part", 35 * GB)
-    planned = plan(computer("H100 80GB"), model=LARGE.id)
+    planned = plan(H100, model=LARGE.id)
     assert planned.model_download == LARGE.size - 35 * GB
 
 
 def test_a_projector_takes_room_only_if_it_is_fetched(leave_free, doctor_home):
     model = next(each for each in MODELS.values() if each.projector_size > GB // 2)
-    candidates = selection_for([offer("sm_90")], computer("H100 80GB"), Request(), None).candidates
+    candidates = selection_for([offer("sm_90")], H100, Request(), None).candidates
     leave_free(model.size + GB // 4)
     lacks = [no_room_beside(candidates, Store(doctor_home), flags)(model) for flags in ((), ("--no-mmproj",))]
     assert [bool(each) for each in lacks] == [True, False]

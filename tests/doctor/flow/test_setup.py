@@ -247,7 +247,7 @@ def test_no_model_is_recommended_that_the_best_engine_cannot_load(cli, tmp_path)
     roomy = stand_in_driver(tmp_path, [{"card": "sm_90", "total_mib": 140_000, "free_mib": 140_000}])
     disk = tmp_path / "disk"
     env = roomy | {"HF_HUB_CACHE": str(disk)}
-    report = cli("setup", "--family", "deepseek", "--dry-run", "--json", env=env, prefix=own_disk(disk, "1T")).json
+    report = cli("setup", "--family", "deepseek", "--dry-run", "--json", env=env, prefix=own_disk(disk, "size=1T")).json
     assert (report["selected"]["engine"], "v4" in report["plan"]["model"]["id"]) == ("llama.cpp", False)
 
 
